@@ -1,0 +1,31 @@
+VENV ?= .venv
+PYTHON ?= python3
+RECIPE ?= ming
+BIN := $(VENV)/bin
+SCRIPT := $(wildcard train_$(RECIPE).py train_$(RECIPE)_fsdp.py)
+
+.PHONY: setup demo test quick lint
+
+setup: $(VENV)/.installed-requirements
+
+demo: setup
+	@test -n "$(SCRIPT)" || { echo "No recipe '$(RECIPE)'. The scripts are: $(wildcard train_*.py)"; exit 2; }
+	$(BIN)/python $(SCRIPT) --demo --save runs/demo-$(RECIPE) $(ARGS)
+
+test: $(VENV)/.installed-requirements-dev
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+quick: $(VENV)/.installed-requirements-dev
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+lint: $(VENV)/.installed-requirements-dev
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed-%: %.txt requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install -r $<
+	touch $@
