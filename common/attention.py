@@ -1,0 +1,100 @@
+"""Attention over samples packed into one row, for our models and for transformers' own."""
+
+import inspect
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface
+
+# Set this as a config's `_attn_implementation` after building the model. transformers' vision
+# towers hand over a whole packed row only to a function whose name contains "flash".
+PACKED_ATTENTION = "packed_flash"
+
+# torch 2.11 takes fewer key heads than query heads as they come; later releases want to be told.
+_GROUPED_QUERY = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+KeyValueCache = dict[nn.Module, tuple[Tensor, Tensor]]
+
+
+def sample_boundaries(lengths: Sequence[int]) -> Tensor:
+    """(samples + 1,): where each sample starts, then the row's length."""
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+
+
+def packed_attention(
+    module: nn.Module,
+    query: Tensor,  # (1, heads, tokens, head size)
+    key: Tensor,  # (1, key heads, tokens, head size), like `value`
+    value: Tensor,
+    attention_mask: None = None,
+    *,
+    cu_seq_lens_q: Tensor,  # from `sample_boundaries`
+    max_length_q: int,
+    scaling: float | None = None,
+    is_causal: bool = True,
+    sliding_window: int | None = None,
+    dropout: float = 0.0,
+    key_value_cache: KeyValueCache | None = None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    """(1, tokens, heads, head size). No token sees another sample. The names are transformers'.
+
+    With a `key_value_cache` the row is one sample: first its prompt, then one token a call.
+    """
+    if key_value_cache is not None:
+        past = key_value_cache.get(module)
+        if past is not None:
+            key, value = torch.cat([past[0], key], dim=2), torch.cat([past[1], value], dim=2)
+        key_value_cache[module] = key, value
+        if past is not None:
+            seen = slice(-sliding_window if sliding_window else None, None)
+            output = F.scaled_dot_product_attention(
+                query, key[:, :, seen], value[:, :, seen], scale=scaling, enable_gqa=True
+            )
+            return output.transpose(1, 2), None
+
+    if dropout or not has_varlen_kernel(query):
+        return _per_sample(query, key, value, cu_seq_lens_q, scaling, is_causal, sliding_window, dropout), None
+    query, key, value = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))  # (tokens, heads, size)
+    window = (sliding_window - 1 if sliding_window else -1, 0) if is_causal else (-1, -1)
+    options: dict[str, Any] = _GROUPED_QUERY if key.size(1) != query.size(1) else {}
+    packing = (cu_seq_lens_q, cu_seq_lens_q, max_length_q, max_length_q)
+    attended: Any = varlen_attn(query, key, value, *packing, scale=scaling, window_size=window, **options)
+    return attended[None], None
+
+
+def has_varlen_kernel(query: Tensor) -> bool:
+    head_size = query.size(-1)
+    return query.is_cuda and query.dtype == torch.bfloat16 and head_size % 8 == 0 and head_size <= 256
+
+
+@torch.compiler.disable  # it would be compiled anew for every set of lengths
+def _per_sample(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    boundaries: Tensor,
+    scale: float | None,
+    is_causal: bool,
+    sliding_window: int | None,
+    dropout: float,
+) -> Tensor:
+    lengths = [end - start for start, end in pairwise(boundaries.tolist())]
+    outputs = []
+    for q, k, v in zip(*(x.split(lengths, dim=2) for x in (query, key, value)), strict=True):
+        mask = None
+        if is_causal and sliding_window and q.size(2) > sliding_window:
+            mask = q.new_ones(q.size(2), q.size(2), dtype=torch.bool).tril().triu(1 - sliding_window)
+        output = F.scaled_dot_product_attention(
+            q, k, v, mask, dropout, is_causal=is_causal and mask is None, scale=scale, enable_gqa=True
+        )
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, dim=1)
+
+
+AttentionInterface.register(PACKED_ATTENTION, packed_attention)

@@ -1,0 +1,200 @@
+"""The flags that every script takes, and the one place where a command line is read."""
+
+import contextlib
+import dataclasses
+import io
+import math
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+
+import torch
+import tyro
+
+from common.errors import UserError
+
+Flags = TypeVar("Flags")
+Precision = Literal["auto", "bf16", "fp32"]
+
+# For flags that only --demo or --check may leave out. `validate` sees to that, so scripts need not.
+UNSET: Any = None
+if TYPE_CHECKING:
+    NeededText = str
+    NeededPath = Path
+else:
+    NeededText = str | None
+    NeededPath = Path | None
+
+BOOLEAN_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+@dataclass
+class CommonFlags:
+    load: NeededText = UNSET
+    """The starting model: a folder or a hub id."""
+    save: NeededPath = UNSET
+    """The run folder, which ends up holding the trained model."""
+    data_path: NeededPath = UNSET
+    """The training records."""
+    data_dir: Path | None = None
+    """The folder that media paths start from. Default: the records' folder."""
+    val_path: Path | None = None
+    """The validation records."""
+
+    global_batch_size: int = 8
+    """Samples per optimizer step, over all ranks."""
+    micro_batch_size: int | None = None
+    """Most samples in one forward pass. Changes memory, never results."""
+    micro_batch_tokens: int = 8192
+    """Most tokens in one forward pass; a longer sample goes alone. Changes memory, never results."""
+    train_iters: int | None = None
+    """Length of the run in optimizer steps."""
+    epochs: float | None = None
+    """Length of the run in passes over the data. With neither flag: 1."""
+
+    lr: float = 1e-5
+    """Peak learning rate."""
+    lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """The rate's shape after warm-up."""
+    warmup_ratio: float = 0.0
+    """Share of the steps over which the rate rises from zero."""
+    min_lr_ratio: float = 0.0
+    """Where the decay ends, as a share of the peak rate."""
+    weight_decay: float = 0.0
+    """AdamW's weight decay."""
+    clip_grad: float = 1.0
+    """Largest gradient norm. 0: no clipping."""
+    seed: int = 1234
+    """Seeds the sample order, new weights and dropout."""
+    no_shuffle: bool = False
+    """Take the samples in the file's order."""
+
+    lora_rank: int = 0
+    """Rank of the LoRA adapters. 0: train the weights themselves."""
+    lora_alpha: float | None = None
+    """The adapters' output is scaled by alpha / rank. Default: twice the rank."""
+    lora_dropout: float = 0.0
+    """Dropout on the adapters' input."""
+
+    precision: Precision = "auto"
+    """Type of the computation and the frozen weights. auto: bf16 on an accelerator, fp32 on CPU."""
+    recompute: bool = False
+    """Recompute activations in the backward pass: much less memory, about a third more time."""
+    no_compile: bool = False
+    """Do not compile the blocks. They are compiled on CUDA only."""
+    deterministic: bool = False
+    """Use deterministic kernels only."""
+    num_workers: int = 8
+    """Loader processes per rank, at most one per core. 0: load in the training process."""
+
+    eval_every: int = 0
+    """Steps between validations. There is always one after the last step."""
+    report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Where metrics go besides the console and metrics.jsonl."""
+    check: bool = False
+    """Read all the data, print what training would see and the memory it needs, and stop."""
+    demo: bool = False
+    """Make a tiny model and a small task under --save, and train on them."""
+
+    # A rerun may change these. Paths are here because their contents are fingerprinted instead.
+    leave_results_alone: ClassVar[frozenset[str]] = frozenset(
+        {"load", "save", "data_path", "data_dir", "val_path", "micro_batch_size", "micro_batch_tokens"}
+        | {"recompute", "no_compile", "deterministic", "num_workers", "eval_every", "report_to", "check"}
+    )
+
+    def validate(self) -> None:
+        needed = ["save"] if self.demo else ["load", "data_path", *([] if self.check else ["save"])]
+        if missing := [flag_name(name) for name in needed if getattr(self, name) is None]:
+            raise UserError(f"give {' and '.join(missing)}. To try the script: --demo --save runs/demo")
+        if self.train_iters is not None and self.epochs is not None:
+            raise UserError("give --train-iters or --epochs, not both.")
+        self.require_range(1, math.inf, "global_batch_size", "micro_batch_size", "micro_batch_tokens")
+        self.require_range(1, math.inf, "train_iters")
+        self.require_range(0, math.inf, "lr", "weight_decay", "clip_grad", "seed", "lora_rank", "lora_alpha")
+        self.require_range(0, math.inf, "epochs", "num_workers", "eval_every")
+        self.require_range(0, 1, "warmup_ratio", "min_lr_ratio", "lora_dropout")
+        if self.epochs == 0:
+            raise UserError("--epochs must be more than 0.")
+
+    def require_range(self, low: float, high: float, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not (math.isfinite(value) and low <= value <= high):
+                wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+                raise UserError(f"{flag_name(name)} must be {wanted}, not {value}.")
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        return torch.float32 if device.type == "cpu" else torch.bfloat16
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def parse_flags(
+    cls: type[Flags],
+    description: str | None = None,
+    demo_defaults: Mapping[str, Any] | None = None,
+    args: Sequence[str] | None = None,
+) -> Flags:
+    """Fill a dataclass from the command line. Under --demo, `demo_defaults` replace its defaults."""
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    switches = {flag_name(field.name) for field in fields if field.type is bool}
+    args = _fold_boolean_values(sys.argv[1:] if args is None else args, switches)
+    defaults = dict(demo_defaults or {}) if "--demo" in args else {}
+    if any(arg.split("=")[0] == "--epochs" for arg in args):
+        defaults.pop("train_iters", None)
+
+    complaint = io.StringIO()
+    is_main = os.environ.get("RANK", "0") == "0"
+    try:
+        # Every rank parses. Help is printed by one, and a complaint goes the way of every UserError.
+        with (
+            contextlib.redirect_stderr(complaint),
+            contextlib.redirect_stdout(sys.stdout if is_main else io.StringIO()),
+        ):
+            flags = tyro.cli(
+                cls,
+                args=args,
+                description=description,
+                default=cls(**defaults) if defaults else tyro.MISSING_NONPROP,
+                config=(tyro.conf.FlagCreatePairsOff,),
+            )
+    except SystemExit as stop:
+        if not stop.code:
+            raise
+        raise UserError(f"cannot read the command line.\n{complaint.getvalue().rstrip()}") from None
+
+    for field in fields:  # a shell leaves the tilde in --flag=~/x alone
+        if isinstance(value := getattr(flags, field.name), Path):
+            setattr(flags, field.name, value.expanduser())
+    if isinstance(flags, CommonFlags):
+        flags.validate()
+    return flags
+
+
+def _fold_boolean_values(args: Sequence[str], switches: set[str]) -> list[str]:
+    """Launch scripts often say `--flag True` or `--flag=false`, where tyro wants the flag or nothing."""
+    folded: list[str] = []
+    pending = list(args)
+    while pending:
+        arg = pending.pop(0)
+        name, _, value = arg.partition("=")
+        name = name.replace("_", "-")
+        if name not in switches:
+            folded.append(arg)
+            continue
+        if not value and pending and pending[0].lower() in BOOLEAN_WORDS:
+            value = pending.pop(0)
+        if value and value.lower() not in BOOLEAN_WORDS:
+            raise UserError(f"{name} takes true or false, not {value!r}.")
+        folded = [earlier for earlier in folded if earlier != name]
+        if not value or BOOLEAN_WORDS[value.lower()]:
+            folded.append(name)
+    return folded

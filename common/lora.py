@@ -1,0 +1,68 @@
+"""LoRA through peft, so that the adapters load wherever peft does."""
+
+import copy
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from common.flags import CommonFlags
+from common.sharding import local_rows
+
+
+def add_lora(model: nn.Module, targets: list[str], cfg: CommonFlags) -> None:
+    """Wrap the named linear layers. Afterwards only their adapters require gradients."""
+    from peft import LoraConfig, inject_adapter_in_model  # takes seconds to import
+
+    config = LoraConfig(
+        r=cfg.lora_rank,
+        lora_alpha=2 * cfg.lora_rank if cfg.lora_alpha is None else cfg.lora_alpha,
+        lora_dropout=cfg.lora_dropout,
+        target_modules=targets,
+    )
+    inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
+    # peft shortens a long list to endings, which could match towers that only the full model has.
+    config.target_modules = targets
+    config.base_model_name_or_path = cfg.load
+
+
+def is_lora_weight(name: str) -> bool:
+    return ".lora_A." in name or ".lora_B." in name
+
+
+def name_without_lora(name: str) -> str:
+    return name.replace(".base_layer.", ".")
+
+
+def initialise_lora(model: nn.Module, seed: int) -> None:
+    """peft's distribution, drawn whole on every rank, so that it does not depend on the layout."""
+    for name, parameter in model.named_parameters():
+        if ".lora_B." in name:
+            local_rows(parameter)[0].zero_()
+        elif ".lora_A." in name:
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+            bound = parameter.size(1) ** -0.5
+            whole = torch.empty(parameter.shape).uniform_(-bound, bound, generator=generator)
+            local, first_row = local_rows(parameter)
+            local.copy_(whole[first_row : first_row + len(local)])
+
+
+def lora_update(model: nn.Module, weight_name: str, adapter: Mapping[str, Tensor]) -> Tensor:
+    """What merging adds to `<layer>.base_layer.weight`: (out, in), in float32."""
+    layer = weight_name.removesuffix(".base_layer.weight")
+    scale = model.get_submodule(layer).scaling["default"]  # type: ignore[index]
+    return scale * adapter[f"{layer}.lora_B.default.weight"] @ adapter[f"{layer}.lora_A.default.weight"]
+
+
+def save_adapter(model: nn.Module, trained: Mapping[str, Tensor], folder: Path) -> None:
+    """peft's files. Modules that trained in full go in too, so that base plus adapter is the export."""
+    config: Any = copy.copy(model.peft_config["default"])  # type: ignore[index]
+    config.inference_mode = True
+    config.modules_to_save = sorted({name.rpartition(".")[0] for name in trained if not is_lora_weight(name)}) or None
+    config.save_pretrained(folder)
+    tensors = {f"base_model.model.{name.replace('.default.', '.')}": value for name, value in trained.items()}
+    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})

@@ -1,0 +1,85 @@
+"""Where a step's numbers go: metrics.jsonl, the console, trackers and curves.png."""
+
+import dataclasses
+import importlib.util
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from common.errors import UserError
+from common.flags import CommonFlags
+from common.world import World
+
+CONSOLE_FORMATS = {"loss": ".4f", "grad_norm": ".3g", "lr": ".2e", "tokens_per_s": ",.0f", "mfu": ".1%"}
+CURVES = ("loss", "grad_norm", "lr", "tokens_per_s")
+
+
+def check_trackers(cfg: CommonFlags) -> None:
+    for tracker in cfg.report_to:
+        if importlib.util.find_spec(tracker) is None:
+            raise UserError(f"--report-to {tracker} needs that package: pip install {tracker}")
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+class Metrics:
+    """Rank 0 writes; on the other ranks every method does nothing."""
+
+    def __init__(self, folder: Path, cfg: CommonFlags, total_steps: int, world: World) -> None:
+        self.folder, self.total_steps, self.is_main = folder, total_steps, world.is_main
+        self.tensorboard: Any = None
+        self.wandb: Any = None
+        if not self.is_main:
+            return
+        (folder / "metrics.jsonl").write_text("")
+        if "tensorboard" in cfg.report_to:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.tensorboard = SummaryWriter(folder / "tensorboard", purge_step=1)
+        if "wandb" in cfg.report_to:
+            import wandb
+
+            self.wandb = wandb.init(dir=folder, name=folder.resolve().name, config=dataclasses.asdict(cfg))
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        if not self.is_main:
+            return
+        numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}
+        not_json = {key: None for key, value in numbers.items() if not math.isfinite(value)}
+        with (self.folder / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps({"step": step, **values, **not_json}) + "\n")
+        formats = CONSOLE_FORMATS | {key: ".4f" for key in numbers if key.startswith("val_")}
+        shown = [f"{key} {numbers[key]:{spec}}" for key, spec in formats.items() if key in numbers]
+        print(f"step {step}/{self.total_steps}", *shown, sep="  ", flush=True)
+        if self.tensorboard:
+            for key, value in numbers.items():
+                self.tensorboard.add_scalar(key, value, step)
+        if self.wandb:
+            self.wandb.log(numbers, step=step)
+
+    def close(self) -> None:
+        if self.tensorboard:
+            self.tensorboard.close()
+        if self.wandb:
+            self.wandb.finish()
+        if self.is_main:
+            plot_curves(self.folder)
+
+
+def plot_curves(folder: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = read_metrics(folder)
+    figure = Figure(figsize=(10, 6), layout="constrained")
+    for axes, name in zip(figure.subplots(2, 2).flat, CURVES, strict=True):
+        for key, style in ((name, "-"), (f"val_{name}", "o--")):
+            if points := [(row["step"], row[key]) for row in rows if row.get(key) is not None]:
+                axes.plot(*zip(*points, strict=True), style, label=key)
+        axes.set(title=name, xlabel="step")
+        if len(axes.lines) > 1:
+            axes.legend()
+    figure.savefig(folder / "curves.png", dpi=100)

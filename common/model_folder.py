@@ -1,0 +1,110 @@
+"""A model folder in the hub's layout: finding it, and reading its safetensors piece by piece."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from common.errors import UserError
+from common.records import read_json_object
+
+INDEX = "model.safetensors.index.json"
+FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+# The same weights in other formats. They are not downloaded, and in an export they would be stale.
+OTHER_WEIGHT_FORMATS = ["onnx", "onnx/*", "*.gguf", "pytorch_model*.bin", "pytorch_model.bin.index.json"]
+
+
+def find_folder(name: str, flag: str = "--load") -> Path:
+    """A local folder as it is; a hub id through the hub's cache."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.is_dir():
+        raise UserError(f"{flag} {name}: no such folder. Give a model's folder or a hub id.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, ignore_patterns=OTHER_WEIGHT_FORMATS))
+    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"{flag} {name}: no such folder, and the hub did not give it ({cause}).") from None
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+    start: int  # in bytes, from the file's beginning
+    end: int
+
+
+class ModelFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not (path / "config.json").is_file():
+            raise UserError(f"{path} has no config.json, so it is not a model folder or a finished run.")
+        self.config: dict[str, Any] = read_json_object(path / "config.json")
+
+    @cached_property
+    def shards(self) -> list[Path]:
+        """The model's weight files. Other safetensors files in the folder are not among them."""
+        if (self.path / "model.safetensors").is_file():  # transformers, too, prefers it to an index
+            return [self.path / "model.safetensors"]
+        if not (self.path / INDEX).is_file():
+            raise UserError(f"{self.path} has neither model.safetensors nor {INDEX}.")
+        names = sorted(set(read_json_object(self.path / INDEX).get("weight_map", {}).values()))
+        if not names or any(Path(name).name != name for name in names):
+            raise UserError(f"{self.path / INDEX}: weight_map must name files that lie beside it.")
+        return [self.path / name for name in names]
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        return {key: stored for shard in self.shards for key, stored in _read_header(shard).items()}
+
+    def read(self, key: str, start: int = 0, stop: int | None = None) -> Tensor:
+        """Some rows of a tensor. Plain reads, since mapped pages would count as the process's memory."""
+        stored = self.tensors[key]
+        stop = stored.shape[0] if stop is None else min(stop, stored.shape[0])
+        rows = torch.empty(stop - start, *stored.shape[1:], dtype=FLOAT_TYPES[stored.dtype])
+        with stored.file.open("rb") as file:
+            file.seek(stored.start + start * (stored.end - stored.start) // stored.shape[0])
+            file.readinto(as_bytes(rows))
+        return rows
+
+    def fingerprint(self) -> str:
+        """From the config and a piece of every tensor, so that a large model takes seconds."""
+        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
+        for key, stored in sorted(self.tensors.items()):
+            with stored.file.open("rb") as file:
+                middle = (stored.start + stored.end) // 2
+                file.seek(middle)
+                digest.update(f"{key} {stored.shape}".encode() + file.read(min(4096, stored.end - middle)))
+        return digest.hexdigest()
+
+
+def as_bytes(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, not a copy."""
+    return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with safe_open(path, "pt"), path.open("rb") as file:  # safe_open checks the header and the length
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}). Download or copy it again.") from None
+    header.pop("__metadata__", None)
+    return {
+        key: StoredTensor(path, entry["dtype"], tuple(entry["shape"]), *(8 + size + n for n in entry["data_offsets"]))
+        for key, entry in header.items()
+    }

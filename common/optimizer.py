@@ -1,0 +1,81 @@
+"""AdamW, its schedule, and gradient clipping over sharded parameters."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from common.flags import CommonFlags
+from common.sharding import local_rows
+
+
+def build_optimizer(
+    model: nn.Module, part_of: Callable[[str], str], rates: Mapping[str, float], weight_decay: float
+) -> torch.optim.AdamW:
+    """One group for each part in `rates`. `part_of` gives a parameter's part from its name."""
+    trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    groups = [
+        {"params": [p for name, p in trained if part_of(name) == part], "part": part, "peak_lr": rate}
+        for part, rate in rates.items()
+    ]
+    return torch.optim.AdamW(groups, betas=(0.9, 0.999), eps=1e-8, weight_decay=weight_decay, fused=True)
+
+
+def rate_factor(cfg: CommonFlags, step: int, total_steps: int) -> float:
+    """The share of the peak rate that a step uses; steps count from 1."""
+    done, warmup = step - 1, math.floor(cfg.warmup_ratio * total_steps)
+    if done < warmup:
+        return done / warmup
+    progress = (done - warmup) / (total_steps - warmup)
+    decay = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}
+    return cfg.min_lr_ratio + (1 - cfg.min_lr_ratio) * decay[cfg.lr_schedule]
+
+
+def set_rates(optimizer: torch.optim.Optimizer, factor: float) -> dict[str, float]:
+    """Returns the rates as metrics: `lr` is the first group's, `lr/<part>` each other one's."""
+    for group in optimizer.param_groups:
+        group["lr"] = group["peak_lr"] * factor
+    first, *others = optimizer.param_groups
+    return {"lr": first["lr"]} | {f"lr/{group['part']}": group["lr"] for group in others}
+
+
+@dataclass(frozen=True)
+class GradientNorms:
+    """Before clipping, and the same on every rank."""
+
+    squares: dict[str, float]  # by parameter name
+
+    @property
+    def total(self) -> float:
+        return math.sqrt(sum(self.squares.values()))
+
+    def by_group(self, group_of: Callable[[str], str]) -> dict[str, float]:
+        sums: dict[str, float] = {}
+        for name, square in self.squares.items():
+            key = f"grad_norm/{group_of(name)}"
+            sums[key] = sums.get(key, 0.0) + square
+        return {key: math.sqrt(square) for key, square in sums.items()}
+
+
+@torch.no_grad()
+def clip_gradients(model: nn.Module, max_norm: float) -> GradientNorms:
+    """Scale the gradients down to a total norm of `max_norm` (0: leave them). A collective."""
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    gradients = []
+    for parameter in trained.values():
+        if parameter.grad is None:  # a tower in a step without pictures: its moments still decay
+            parameter.grad = torch.zeros_like(parameter)
+        gradients.append(local_rows(parameter.grad)[0])
+    # The CPU adds a float32 norm up one number at a time, which loses digits on large tensors.
+    dtype = torch.float64 if gradients[0].is_cpu else None
+    squares = torch.stack(torch._foreach_norm(gradients, 2, dtype=dtype)).square()
+    if isinstance(parameter, DTensor):
+        dist.all_reduce(squares, group=parameter.device_mesh.get_group("shard"))
+    norms = GradientNorms(dict(zip(trained, squares.tolist(), strict=True)))
+    if 0 < max_norm < norms.total:
+        torch._foreach_mul_(gradients, max_norm / (norms.total + 1e-6))
+    return norms

@@ -1,0 +1,111 @@
+"""From a model without storage to one that is sharded, compiled and ready for its weights."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.checkpoint import checkpoint
+
+from common.flags import CommonFlags, compute_dtype
+from common.world import World
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Build modules without weights. Buffers stay real: rotary frequencies are in no checkpoint."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        if parameter.is_meta:  # the second name of a tied weight
+            return parameter
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def set_storage_dtypes(model: nn.Module, dtype: torch.dtype) -> None:
+    """Trained weights are float32, since small updates round away in bf16. The rest are `dtype`."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+
+
+def allocate(model: nn.Module, device: torch.device) -> None:
+    """Give the parameters uninitialised storage, keeping the buffers' values and tied weights tied."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    first_names: dict[nn.Parameter, str] = {}
+    ties = {name: first_names.setdefault(p, name) for name, p in model.named_parameters(remove_duplicate=False)}
+    model.to_empty(device=device)
+    for name, first_name in ties.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, model.get_parameter(first_name))
+    for name, value in buffers.items():
+        model.get_buffer(name).copy_(value)
+
+
+def tune_blocks(blocks: Iterable[nn.Module], cfg: CommonFlags, device: torch.device) -> None:
+    """Apply --recompute, --no-compile and --deterministic.
+
+    Only `forward` is replaced, so parameters keep their names and FSDP's hooks stay outside the graph.
+    """
+    if cfg.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    for block in blocks:
+        if should_compile(cfg, device):
+            # Dynamic shapes: one graph serves every packed length, so no row needs padding.
+            block.forward = torch.compile(block.forward, dynamic=True)
+        if cfg.recompute:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def should_compile(cfg: CommonFlags, device: torch.device) -> bool:
+    return device.type == "cuda" and not cfg.no_compile
+
+
+def shard(model: nn.Module, blocks: Iterable[nn.Module], cfg: CommonFlags, world: World) -> None:
+    """Shard each block, then the root, and allocate this rank's slices. Gradients are summed over ranks."""
+    dtype = compute_dtype(cfg.precision, world.device)
+    set_storage_dtypes(model, dtype)
+    mesh = init_device_mesh(world.device.type, (world.size,), mesh_dim_names=("shard",))
+    # Inputs are not cast: rotary angles must stay float32.
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in (*blocks, model):
+        sharded = fully_shard(module, mesh=mesh, mp_policy=policy)
+        if world.size > 1:
+            # The loss is already divided by a global count. gloo needs the second call too.
+            sharded.set_gradient_divide_factor(1)
+            sharded.set_force_sum_reduction_for_comms(True)
+    allocate(model, world.device)
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward pass, the root still shows its gathered parameters."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def local_rows(parameter: Tensor) -> tuple[Tensor, int]:
+    """This rank's slice of a parameter or gradient, and the row of the whole at which it starts."""
+    if not isinstance(parameter, DTensor):
+        return parameter.detach(), 0
+    mesh = parameter.device_mesh
+    rows_per_rank = -(-len(parameter) // mesh.size(mesh.ndim - 1))  # as torch.chunk cuts
+    with torch.no_grad():
+        return parameter.to_local().detach(), rows_per_rank * mesh.get_local_rank("shard")
+
+
+def describe_memory(model: nn.Module, dtype: torch.dtype, ranks: int) -> str:
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
+    gib = (trained * 16 + frozen * dtype.itemsize) / 2**30  # a weight, its gradient and two moments
+    sizes = ", ".join(f"{gib / count:.3g} GiB on {count}" for count in sorted({1, 8, 16, ranks}))
+    return f"Weights, gradients and optimizer per device, without activations: {sizes}."
