@@ -1,0 +1,1 @@
+"""What only one training script needs: its data format, model parts, demo and tools."""

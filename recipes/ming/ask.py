@@ -1,0 +1,88 @@
+"""Ask a trained model, or any model that train_ming_fsdp.py takes, about pictures.
+
+python -m recipes.ming.ask --load runs/mine --image cat.png --question "What is this?"
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import tyro
+
+from common.attention import KeyValueCache
+from common.errors import UserError, exit_on_user_error
+from common.flags import Precision, compute_dtype, parse_flags
+from common.loader import to_device
+from common.model_folder import ModelFolder, find_folder
+from common.sharding import allocate, set_storage_dtypes
+from common.weights import load_weights, match_layout
+from common.world import pick_device
+from recipes.ming.batch import pack
+from recipes.ming.chat import Sample
+from recipes.ming.conversation import IMAGE_MARK, Conversation, parse_conversation
+from recipes.ming.families import build_model
+
+
+@dataclass
+class Config:
+    load: str
+    """A run folder, a model folder or a hub id."""
+    question: str
+    """Write <image> where each picture belongs. Without any, the pictures come first."""
+    image: Annotated[tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction] = ()
+    """Pictures. None is fine too."""
+    system: str | None = None
+    """A system message."""
+    max_new_tokens: int = 256
+    """The answer is cut here."""
+    processor_path: str | None = None
+    """Where the tokenizer and the picture settings are. Default: --load."""
+    precision: Precision = "auto"
+    """auto: bf16 on an accelerator, fp32 on CPU."""
+
+
+class Answerer:
+    """A whole model on one device, answering greedily."""
+
+    def __init__(self, folder: Path, processor: Path | None = None, precision: Precision = "auto") -> None:
+        source, self.device = ModelFolder(folder), pick_device()
+        self.model, self.chat = build_model(source, processor or folder)
+        layout = match_layout(self.model, source, self.model.stored_as)
+        set_storage_dtypes(self.model.requires_grad_(False).eval(), compute_dtype(precision, self.device))
+        allocate(self.model, self.device)
+        load_weights(self.model, source, layout)
+
+    @torch.no_grad()
+    def answer(self, conversation: Conversation, max_new_tokens: int = 256) -> str:
+        """The model's own answer to the conversation's last question."""
+        batch = pack([self.chat.encode_prompt(conversation)], self.chat, run_tower=False)
+        first_position = int(batch.position_ids.max()) + 1
+        cache: KeyValueCache = {}
+        ids: list[int] = []
+        while len(ids) < max_new_tokens:
+            logits = self.model.logits(to_device(batch, self.device), last_only=True, cache=cache)[0]
+            logits[self.chat.image_token_id] = -torch.inf  # there is no picture to put in its place
+            if (id_ := int(logits.argmax())) == self.chat.end_of_turn_id:
+                break
+            batch = pack([Sample([id_], [False], [])], self.chat, run_tower=False)
+            batch = batch._replace(position_ids=batch.position_ids + first_position + len(ids))
+            ids.append(id_)
+        return self.chat.tokenizer.decode(ids).strip()
+
+
+def main(cfg: Config) -> None:
+    images = [name for names in cfg.image for name in names]
+    question = cfg.question if IMAGE_MARK in cfg.question else IMAGE_MARK * len(images) + cfg.question
+    messages = [{"role": "user", "content": question}, {"role": "assistant", "content": ""}]
+    try:
+        conversation = parse_conversation({"messages": messages, "images": images, "system": cfg.system}, [Path()])
+    except UserError as error:
+        raise UserError(f"--question and --image: {error}") from None
+    processor = find_folder(cfg.processor_path, "--processor-path") if cfg.processor_path else None
+    print(Answerer(find_folder(cfg.load), processor, cfg.precision).answer(conversation, cfg.max_new_tokens))
+
+
+if __name__ == "__main__":
+    with exit_on_user_error():
+        main(parse_flags(Config, __doc__))

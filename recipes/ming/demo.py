@@ -1,0 +1,134 @@
+"""--demo: a tiny random Ming learns to answer questions about generated pictures of shapes."""
+
+import json
+import random
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from PIL import Image, ImageDraw
+
+from common.files import write_json
+from common.flags import CommonFlags
+from common.records import read_records
+from common.run_folder import make_demo_folder
+from recipes.ming.ask import Answerer
+from recipes.ming.conversation import parse_conversation
+from recipes.ming.random_model import train_tokenizer, write_random_model
+
+Flags = TypeVar("Flags", bound=CommonFlags)
+
+DEFAULTS = {
+    "train": ("llm", "projector", "vision"),
+    "train_iters": 300,
+    "global_batch_size": 32,
+    "lr": 2e-3,
+    "eval_every": 100,
+    "num_workers": 1,
+}
+SIDE = 56
+TRAINING_PICTURES, HELD_OUT_PICTURES = 3000, 100
+
+COLOURS = {
+    "red": (220, 40, 40),
+    "green": (40, 180, 60),
+    "blue": (50, 80, 230),
+    "yellow": (235, 220, 50),
+    "purple": (160, 60, 200),
+    "white": (240, 240, 240),
+}
+SHAPES = ("square", "ring", "triangle", "cross")
+CORNERS = ("top left", "top right", "bottom left", "bottom right")
+QUESTIONS = ("What colour is the shape?", "What shape is it?", "Where is the shape?")
+
+DECODER = {
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "num_shared_experts": 1,
+    "moe_intermediate_size": 32,
+    "rope_theta": 100,
+}
+TOWER = {
+    "depth": 2,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "fullatt_block_indexes": [1],
+}
+
+
+def prepare(cfg: Flags) -> Flags:
+    """Write the model and the data under --save, and point the flags that were left unset at them."""
+    folder = make_demo_folder(cfg.save)
+    if not (folder / "val.json").exists():  # written last
+        texts = [*QUESTIONS, *COLOURS, *SHAPES, *CORNERS]
+        tokenizer = train_tokenizer(texts, size=400)
+        decoder = {**DECODER, "vocab_size": tokenizer.get_vocab_size()}
+        write_random_model(folder / "model", tokenizer, decoder, TOWER, {"min_pixels": SIDE**2})
+        (folder / "images").mkdir(exist_ok=True)
+        generator = random.Random(0)
+        training = [_several_turns(generator, folder, f"train-{n}") for n in range(TRAINING_PICTURES)]
+        (folder / "train.jsonl").write_text("".join(json.dumps(record) + "\n" for record in training))
+        held_out = [_draw(generator, folder, f"val-{n}") for n in range(HELD_OUT_PICTURES)]
+        write_json(folder / "val.json", [_record(image, [turn]) for image, turns in held_out for turn in turns])
+    return replace(
+        cfg,
+        load=cfg.load or str(folder / "model"),
+        data_path=cfg.data_path or folder / "train.jsonl",
+        val_path=cfg.val_path or folder / "val.json",
+    )
+
+
+def report(start: Path, run: Path) -> None:
+    """Score the starting model and the export as a user would: loaded from disk, answering freely."""
+    before, after = (exact_answers(model, run / "demo" / "val.json") for model in (start, run))
+    write_json(run / "demo.json", {"metric": "exact_answers", "before": before, "after": after})
+    print(f"Exact answers about held-out pictures: {before:.2f} before, {after:.2f} after. Try:")
+    print(f'python -m recipes.ming.ask --load {run} --image {run}/demo/images/val-0.png --question "{QUESTIONS[1]}"')
+
+
+def exact_answers(model: Path, records: Path) -> float:
+    answerer = Answerer(model)
+    conversations = [parse_conversation(record.value, [records.parent]) for record in read_records(records)]
+    right = [answerer.answer(one, max_new_tokens=4) == one.turns[-1].answer for one in conversations]
+    return sum(right) / len(right)
+
+
+def _several_turns(generator: random.Random, folder: Path, name: str) -> dict[str, Any]:
+    image, turns = _draw(generator, folder, name)
+    return _record(image, generator.sample(turns, len(turns)))
+
+
+def _record(image: str, turns: list[tuple[str, str]]) -> dict[str, Any]:
+    messages: list[dict[str, str]] = []
+    for question, answer in turns:
+        mark = "" if messages else "<image>"
+        messages += [{"role": "user", "content": mark + question}, {"role": "assistant", "content": answer}]
+    return {"messages": messages, "images": [image]}
+
+
+def _draw(generator: random.Random, folder: Path, name: str) -> tuple[str, list[tuple[str, str]]]:
+    """Save a picture. Returns its path, and every question with its answer."""
+    colour, shape, corner = (generator.choice(options) for options in (list(COLOURS), SHAPES, CORNERS))
+    x = SIDE * (3 if "right" in corner else 1) / 4 + generator.uniform(-2, 2)
+    y = SIDE * (3 if "bottom" in corner else 1) / 4 + generator.uniform(-2, 2)
+    r = generator.uniform(9, 12)
+    ink = tuple(channel + generator.randint(-15, 15) for channel in COLOURS[colour])
+    image = Image.new("RGB", (SIDE, SIDE), tuple(generator.randint(0, 40) for _ in range(3)))
+    draw = ImageDraw.Draw(image)
+    if shape == "square":
+        draw.rectangle((x - r, y - r, x + r, y + r), fill=ink)
+    elif shape == "ring":
+        draw.ellipse((x - r, y - r, x + r, y + r), outline=ink, width=4)
+    elif shape == "triangle":
+        draw.polygon([(x, y - r), (x + r, y + r), (x - r, y + r)], fill=ink)
+    else:
+        draw.line((x - r, y, x + r, y), fill=ink, width=5)
+        draw.line((x, y - r, x, y + r), fill=ink, width=5)
+    image.save(folder / "images" / f"{name}.png")
+    return f"images/{name}.png", list(zip(QUESTIONS, (colour, shape, corner), strict=True))

@@ -1,0 +1,91 @@
+"""Routed experts as two grouped matrix products, with tokens sorted on the device."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def routed_experts(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """Sum over each token's chosen experts of weight * down(silu(gate(x)) * up(x)).
+
+    x (tokens, width); choices and weights (tokens, k);
+    gate_up (experts, 2 * inner, width); down (experts, width, inner).
+    """
+    (tokens, k), experts = choices.shape, len(gate_up)
+    # A few zero tokens visit every expert: on some GPUs grouped_mm leaves garbage in the
+    # gradient of an empty group (pytorch/pytorch#172439).
+    spare = -(-experts // k)
+    visits = torch.arange(spare * k, device=x.device) % experts
+    x, weights = F.pad(x, (0, 0, 0, spare)), F.pad(weights, (0, 0, 0, spare))
+
+    sorted_choices, order = torch.cat([choices.flatten(), visits]).sort(stable=True)  # (slots,)
+    inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+    ends = torch.searchsorted(sorted_choices, torch.arange(experts, device=x.device), right=True, out_int32=True)
+    token_of_slot, slots_of_token = order // k, inverse.view(-1, k)
+
+    slots = _Spread.apply(x, token_of_slot, slots_of_token)  # (slots, width), expert by expert
+    gate, up = _grouped_linear(slots, gate_up, ends).chunk(2, dim=-1)
+    # Weighting before the last product spares the backward pass that product's output.
+    inner = (F.silu(gate) * up * weights.flatten().gather(0, order)[:, None]).to(x.dtype)
+    return _Collect.apply(_grouped_linear(inner, down, ends), token_of_slot, slots_of_token)[:tokens]
+
+
+def count_choices(choices: Tensor, routers: Tensor, router_count: int, experts: int) -> Tensor:
+    """(routers, experts): how often each router chose each expert. `routers` is (tokens,)."""
+    cells = (choices + routers[:, None] * experts).flatten()
+    counts = torch.zeros(router_count * experts, dtype=torch.int32, device=choices.device)
+    # Not bincount, which waits for the device to learn the size of its result.
+    return counts.scatter_add_(0, cells, torch.ones_like(cells, dtype=torch.int32)).view(router_count, experts)
+
+
+def expert_load(counts: Tensor, routers: tuple[str, ...]) -> dict[str, Any]:
+    """Metrics from a step's counts (layers, routers, experts), for the routers that saw tokens."""
+    metrics: dict[str, Any] = {}
+    for router, by_layer in zip(routers, counts.cpu().double().unbind(1), strict=True):
+        if by_layer.any():
+            shares = by_layer / by_layer.sum(1, keepdim=True)  # (layers, experts)
+            metrics[f"expert_load/{router}"] = [round(share, 5) for share in shares.mean(0).tolist()]
+            metrics[f"expert_peak/{router}"] = shares.max().item() * shares.size(1)
+            metrics[f"expert_idle/{router}"] = (shares == 0).double().mean().item()
+    return metrics
+
+
+def _grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """The rows of x up to ends[e], from the end before, times weight[e] transposed."""
+    is_aligned = all(width * x.element_size() % 16 == 0 for width in weight.shape[1:])
+    is_traceable = x.dtype == torch.bfloat16 or not torch.compiler.is_compiling()
+    if is_aligned and is_traceable and x.device.type != "npu":
+        return F.grouped_mm(x, weight.mT, offs=ends)
+    return _linear_by_expert(x, weight, ends)
+
+
+@torch.compiler.disable  # the split sizes change with every call
+def _linear_by_expert(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()
+    return torch.cat([F.linear(rows, matrix) for rows, matrix in zip(x.split(sizes), weight.unbind(), strict=True)])
+
+
+# Each of these two is the other's backward pass. Autograd alone would undo a gather by a
+# scatter-add, which is slow and not deterministic.
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, token_of_slot: Tensor, slots_of_token: Tensor) -> Tensor:
+        ctx.save_for_backward(slots_of_token)
+        return tokens[token_of_slot]
+
+    @staticmethod
+    def backward(ctx: Any, slots: Tensor) -> tuple[Tensor, None, None]:
+        return slots[ctx.saved_tensors[0]].sum(1), None, None
+
+
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, slots: Tensor, token_of_slot: Tensor, slots_of_token: Tensor) -> Tensor:
+        ctx.save_for_backward(token_of_slot)
+        return slots[slots_of_token].sum(1)
+
+    @staticmethod
+    def backward(ctx: Any, tokens: Tensor) -> tuple[Tensor, None, None]:
+        return tokens[ctx.saved_tensors[0]], None, None

@@ -1,0 +1,39 @@
+"""The models that --load takes. A family is a root module and a chat format."""
+
+from pathlib import Path
+
+from common.errors import UserError
+from common.model_folder import ModelFolder
+from common.sharding import parameters_on_meta
+from recipes.ming.chat import ChatFormat
+from recipes.ming.model import VisionLanguageModel
+
+QWEN_TYPES = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+MODEL_TYPES = ("bailingmm", *QWEN_TYPES, "smolvlm")
+
+
+def build_model(source: ModelFolder, processor: Path) -> tuple[VisionLanguageModel, ChatFormat]:
+    """The model has no weights yet. Imports are inside, since each family's take seconds."""
+    model_type = source.config.get("model_type")
+    with parameters_on_meta():
+        if model_type == "bailingmm":
+            from recipes.ming.families.ming import Ming
+            from recipes.ming.families.ming_chat import MingChat
+            from recipes.ming.families.ming_config import read_config
+
+            config = read_config(source)
+            return Ming(config), MingChat(processor, config)
+        if model_type in QWEN_TYPES:
+            from recipes.ming.families.qwen import Qwen, QwenChat
+
+            qwen = Qwen(source)
+            return qwen, QwenChat(processor, qwen.config)
+        if model_type == "smolvlm":
+            from recipes.ming.families.smolvlm import SmolVLM, SmolVLMChat
+
+            smolvlm = SmolVLM(source)
+            return smolvlm, SmolVLMChat(processor, smolvlm.config)
+    raise UserError(
+        f"{source.path} holds a model of type {model_type!r}, which this recipe does not support. "
+        f"It takes: {', '.join(MODEL_TYPES)}."
+    )

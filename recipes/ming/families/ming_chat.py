@@ -1,0 +1,109 @@
+"""Ming's template and picture preparation, from its tokenizer.json and preprocessor_config.json."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from common.errors import UserError
+from common.records import read_json_object, read_text
+from recipes.ming.chat import ChatFormat, Message, TowerInputs
+from recipes.ming.families import qwen_tower
+from recipes.ming.families.ming_config import MingConfig
+
+CONTROL_TOKENS = ["<|endoftext|>", "<role>", "</role>", "<imagePatch>", "<image>", "</image>"]
+ROLE_NAMES = {"system": "SYSTEM", "user": "HUMAN", "assistant": "ASSISTANT"}
+FIRST_RESIZE_PIXELS = (3136, 802816)  # upstream resizes twice, also at inference; these bounds are constants
+MAX_ASPECT_RATIO = 200
+
+
+def fit(height: int, width: int, unit: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
+    """The nearest size in whole units whose area lies within the bounds."""
+    if max(height, width) / min(height, width) > MAX_ASPECT_RATIO:
+        raise ValueError(f"one side is more than {MAX_ASPECT_RATIO} times the other.")
+    units = [max(1, round(side / unit)) for side in (height, width)]
+    if math.prod(units) * unit**2 > max_pixels:
+        shrink = math.sqrt(height * width / max_pixels)
+        units = [max(1, math.floor(side / shrink / unit)) for side in (height, width)]
+    elif math.prod(units) * unit**2 < min_pixels:
+        grow = math.sqrt(min_pixels / (height * width))
+        units = [math.ceil(side * grow / unit) for side in (height, width)]
+    return units[0] * unit, units[1] * unit
+
+
+class MingChat(ChatFormat):
+    image_mark = "<image>"
+    upright = False  # as upstream
+
+    def __init__(self, folder: Path, config: MingConfig) -> None:
+        super().__init__(_read_tokenizer(folder, config))
+        self.image_token_id, self.tower = config.decoder.image_patch_token, config.tower
+        self.unit = self.tower.patch_size * self.tower.spatial_merge_size
+        settings = read_json_object(_processor_file(folder, "preprocessor_config.json"))
+        try:
+            self.pixel_bounds = int(settings["min_pixels"]), int(settings["max_pixels"])
+            self.mean, self.std = torch.tensor(settings["image_mean"]), torch.tensor(settings["image_std"])
+        except (KeyError, TypeError, ValueError):
+            wanted = "min_pixels, max_pixels, image_mean and image_std"
+            raise UserError(f"{folder / 'preprocessor_config.json'} needs numbers for {wanted}.") from None
+
+    def render(self, messages: list[Message], add_generation_prompt: bool) -> str:
+        text = ""
+        for message in messages:
+            text += f"<role>{ROLE_NAMES[message['role']]}</role>"
+            text += "".join(part.get("text", self.image_mark) for part in message["content"])
+            text += "<|endoftext|>" if message["role"] == "assistant" else ""
+        return text + ("<role>ASSISTANT</role>" if add_generation_prompt else "")
+
+    def image_text(self, height: int, width: int) -> str:
+        tokens = math.prod(self._sizes(height, width)[-1]) // self.unit**2
+        return f"<image>{'<imagePatch>' * tokens}</image>\n"
+
+    def tower_inputs(self, images: list[Image.Image]) -> tuple[TowerInputs, int]:
+        if not images:
+            return qwen_tower.blank_inputs(self.tower)
+        rows, grids = zip(*map(self._patches, images), strict=True)
+        return qwen_tower.inputs(self.tower, torch.cat(rows), torch.tensor(grids))
+
+    def positions(self, samples: Sequence[Sequence[int]], images: TowerInputs | None) -> Tensor:
+        return qwen_tower.positions(self.tower, samples, images, self.image_token_id)
+
+    def _sizes(self, height: int, width: int) -> list[tuple[int, int]]:
+        first = fit(height, width, self.unit, *FIRST_RESIZE_PIXELS)
+        return [first, fit(*first, self.unit, *self.pixel_bounds)]
+
+    def _patches(self, image: Image.Image) -> tuple[Tensor, tuple[int, int, int]]:
+        """Rows (patches, channel * time * y * x), block by block, and the grid (1, rows, columns)."""
+        for height, width in self._sizes(image.height, image.width):
+            image = image.resize((width, height), Image.Resampling.BICUBIC)
+        pixels = (torch.from_numpy(np.array(image)) / 255 - self.mean) / self.std  # (height, width, 3)
+        patch, merge = self.tower.patch_size, self.tower.spatial_merge_size
+        blocks = pixels.view(height // self.unit, merge, patch, width // self.unit, merge, patch, 3)
+        patches = blocks.permute(0, 3, 1, 4, 6, 2, 5).reshape(-1, 3, 1, patch, patch)
+        rows = patches.expand(-1, -1, self.tower.temporal_patch_size, -1, -1).flatten(1)
+        return rows, (1, height // patch, width // patch)
+
+
+def _processor_file(folder: Path, name: str) -> Path:
+    if not (folder / name).is_file():
+        raise UserError(f"{folder} has no {name}. Give --processor-path a folder that has, such as Ming's code.")
+    return folder / name
+
+
+def _read_tokenizer(folder: Path, config: MingConfig) -> Tokenizer:
+    path = _processor_file(folder, "tokenizer.json")
+    text = read_text(path)
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"{path} is not a tokenizer: {error}.") from None
+    ids = {token: tokenizer.token_to_id(token) for token in CONTROL_TOKENS}
+    if None in ids.values() or ids["<imagePatch>"] != config.decoder.image_patch_token:
+        raise UserError(f"{path} is not this model's: it lacks Ming's tokens, or numbers them otherwise.")
+    tokenizer.add_special_tokens(CONTROL_TOKENS)  # whatever the file says, user text must not spell them
+    return tokenizer

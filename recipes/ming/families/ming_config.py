@@ -1,0 +1,72 @@
+"""Ming's config.json: the sizes that we read, and the settings that we refuse."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from transformers.models.qwen2_5_vl.configuration_qwen2_5_vl import Qwen2_5_VLVisionConfig
+
+from common.errors import UserError, list_problems
+from common.model_folder import ModelFolder
+
+# Other values need code that Ming-Lite-Omni v1.5 does not use. A key that is absent counts as right.
+IMPLEMENTED = {
+    **dict.fromkeys(["multi_gate", "norm_topk_prob"], True),
+    **dict.fromkeys(["norm_head", "use_bias", "use_qkv_bias", "tie_word_embeddings"], False),
+    **dict.fromkeys(["first_k_dense_replace", "attention_dropout", "embedding_dropout", "output_dropout"], 0),
+    "hidden_act": "silu",
+    "head_dim": 128,  # the split of the rotary frequencies among the three axes is written for it
+}
+TOWER_KEYS = (
+    *("depth", "hidden_size", "hidden_act", "intermediate_size", "num_heads", "out_hidden_size"),
+    *("patch_size", "temporal_patch_size", "spatial_merge_size", "window_size", "fullatt_block_indexes"),
+)
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    """The names are those under `llm_config`."""
+
+    vocab_size: int
+    hidden_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    num_experts: int
+    num_experts_per_tok: int
+    num_shared_experts: int
+    moe_intermediate_size: int
+    rms_norm_eps: float
+    rope_theta: float
+    pad_token_id: int
+    image_patch_token: int
+
+
+@dataclass(frozen=True)
+class MingConfig:
+    decoder: DecoderConfig
+    tower: Any  # Qwen2_5_VLVisionConfig
+    projector_depth: int
+
+
+def read_config(source: ModelFolder) -> MingConfig:
+    llm, vision = (source.config.get(key) or {} for key in ("llm_config", "vision_config"))
+    decoder_keys = [field.name for field in fields(DecoderConfig)]
+    problems = [
+        f"llm_config.{key} is {llm[key]!r}; only {value!r} is supported"
+        for key, value in IMPLEMENTED.items()
+        if llm.get(key, value) != value
+    ]
+    if (rope := (llm.get("rope_scaling") or {}).get("type")) != "3D":
+        problems.append(f"llm_config.rope_scaling.type is {rope!r}; only '3D' is supported")
+    problems += [f"llm_config.{key} must be a number" for key in decoder_keys if type(llm.get(key)) not in (int, float)]
+    problems += [f"vision_config.{key} is missing" for key in TOWER_KEYS if vision.get(key) is None]
+    if type(source.config.get("mlp_depth")) is not int:
+        problems.append("mlp_depth must be a number")
+    if problems:
+        raise UserError(list_problems(f"{source.path / 'config.json'} cannot be used:", problems))
+    return MingConfig(
+        DecoderConfig(**{key: llm[key] for key in decoder_keys}),
+        Qwen2_5_VLVisionConfig(**{key: vision[key] for key in TOWER_KEYS}),
+        source.config["mlp_depth"],
+    )

@@ -1,0 +1,81 @@
+"""Qwen2.5-VL, Qwen3-VL and Qwen3-VL-MoE."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from PIL.Image import Image
+from torch import Size, Tensor, nn
+
+from common.model_folder import ModelFolder
+from common.weights import Stored
+from recipes.ming.chat import TowerInputs
+from recipes.ming.experts import count_choices, routed_experts
+from recipes.ming.families import qwen_tower
+from recipes.ming.families.stock import StockChat, StockModel
+from recipes.ming.model import Shape
+
+
+class SparseLayer(nn.Module):
+    """A stock mixture-of-experts layer, run through our expert products, that also counts the choices."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.self_attn, self.mlp = stock.self_attn, stock.mlp
+        self.input_layernorm, self.post_attention_layernorm = (
+            stock.input_layernorm,
+            stock.post_attention_layernorm,
+        )
+
+    def forward(self, x: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
+        x = x + self.self_attn(self.input_layernorm(x), attention_mask=None, **inputs)[0]  # (1, tokens, width)
+        tokens, experts = self.post_attention_layernorm(x).squeeze(0), self.mlp.experts
+        _, weights, choices = self.mlp.gate(tokens)
+        mixed = routed_experts(tokens, choices, weights, experts.gate_up_proj, experts.down_proj)
+        return x + mixed, count_choices(choices, choices.new_zeros(len(choices)), 1, experts.num_experts)
+
+
+class Qwen(StockModel):
+    def __init__(self, source: ModelFolder) -> None:
+        super().__init__(source)
+        text, tower, layers = self.config.text_config, self.config.vision_config, self.decoder.layers
+        for index, layer in enumerate(layers):
+            if hasattr(layer.mlp, "experts"):
+                layers[index], self.routers = SparseLayer(layer), ("all",)
+        self.parts = self.find_parts(qwen_tower.use_packed_path(self.model.visual).blocks)
+        mergers = ("model.visual.merger.", "model.visual.deepstack_merger_list.")
+        self.part_prefixes = {"projector": mergers, "vision": ("model.visual.",)}
+        active_share = text.num_experts_per_tok / text.num_experts if self.routers else 1.0
+        self.shape = Shape(self.attention_width, tower.hidden_size, tower.spatial_merge_size**2, active_share)
+
+    @property
+    def decoder(self) -> Any:
+        return self.model.language_model
+
+    def encode_images(self, images: TowerInputs) -> list[Tensor]:
+        output = self.model.visual(**images)
+        return [output.pooler_output, *getattr(output, "deepstack_features", [])]
+
+    def tower_attention_pairs(self, images: TowerInputs) -> int:
+        return qwen_tower.attention_pairs(self.config.vision_config, images)
+
+    def stored_as(self, name: str, shape: Size) -> Stored:
+        """The hub has Qwen2.5-VL under older names, and Qwen3-VL's experts with their axes swapped."""
+        older = name.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
+        key = older if older in self.source.tensors else name
+        is_swapped = ".experts." in key and key in self.source.tensors and self.source.tensors[key].shape != shape
+        return Stored([key], transposed=is_swapped)
+
+
+class QwenChat(StockChat):
+    def image_text(self, height: int, width: int) -> str:
+        patches = self.image_processor.get_number_of_image_patches(height, width, {})
+        return self.image_mark * (patches // self.tower.spatial_merge_size**2)
+
+    def tower_inputs(self, images: list[Image]) -> tuple[TowerInputs, int]:
+        if not images:
+            return qwen_tower.blank_inputs(self.tower)
+        processed = self.image_processor(images=images, return_tensors="pt")
+        return qwen_tower.inputs(self.tower, processed["pixel_values"], processed["image_grid_thw"])
+
+    def positions(self, samples: Sequence[Sequence[int]], images: TowerInputs | None) -> Tensor:
+        return qwen_tower.positions(self.tower, samples, images, self.image_token_id)

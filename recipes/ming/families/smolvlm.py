@@ -1,0 +1,62 @@
+"""SmolVLM2. Its tower sees square tiles of one size, so it keeps stock attention and needs no mask."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_string
+
+from common.errors import UserError
+from common.model_folder import ModelFolder
+from recipes.ming.chat import TowerInputs
+from recipes.ming.families.stock import StockChat, StockModel
+from recipes.ming.model import Shape
+
+
+class SmolVLM(StockModel):
+    def __init__(self, source: ModelFolder) -> None:
+        super().__init__(source)
+        self.parts = self.find_parts(self.model.vision_model.encoder.layers)
+        self.part_prefixes = {"projector": ("model.connector.",), "vision": ("model.vision_model.",)}
+        self.shape = Shape(self.attention_width, self.config.vision_config.hidden_size, self.config.scale_factor**2)
+
+    @property
+    def decoder(self) -> Any:
+        return self.model.text_model
+
+    def encode_images(self, images: TowerInputs) -> list[Tensor]:
+        tower, tiles = self.model.vision_model, images["tiles"]  # (tiles, 3, side, side)
+        side = tiles.size(-1) // tower.patch_size
+        every_patch = tiles.new_ones(len(tiles), side, side, dtype=torch.bool)
+        patches = tower.embeddings(tiles.to(tower.post_layernorm.weight.dtype), every_patch)
+        patches = tower.post_layernorm(tower.encoder(patches).last_hidden_state)
+        return [self.model.connector(patches).flatten(0, 1)]
+
+    def tower_attention_pairs(self, images: TowerInputs) -> int:
+        tiles, tower = images["tiles"], self.config.vision_config
+        return len(tiles) * (tiles.size(-1) // tower.patch_size) ** 4 * tower.num_hidden_layers
+
+
+class SmolVLMChat(StockChat):
+    def __init__(self, folder: Path, config: Any) -> None:
+        super().__init__(folder, config)
+        self.tile_side = self.image_processor.max_image_size["longest_edge"]
+        self.tokens_per_tile = (self.tile_side // self.tower.patch_size // config.scale_factor) ** 2
+        # Otherwise transformers miscounts the tiles of a picture that it has not decoded.
+        if self.image_processor.do_image_splitting and self.image_processor.size["longest_edge"] % self.tile_side:
+            raise UserError(f"{folder}: the processor's `size` must be a multiple of its `max_image_size`.")
+
+    def image_text(self, height: int, width: int) -> str:
+        _, rows, columns = self.image_processor.get_number_of_image_patches(height, width, {})
+        own = self.processor
+        tokens = own.fake_image_token, own.image_token, own.global_image_token
+        return get_image_prompt_string(rows, columns, own.image_seq_len, *tokens)
+
+    def tower_inputs(self, images: list[Image]) -> tuple[TowerInputs, int]:
+        if images:
+            tiles = self.image_processor(images=[images], return_tensors="pt")["pixel_values"][0]
+        else:
+            tiles = torch.zeros(1, 3, self.tile_side, self.tile_side)
+        return {"tiles": tiles}, len(tiles) * self.tokens_per_tile

@@ -1,0 +1,91 @@
+"""What transformers' own vision-language models have in common here."""
+
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch import Size, Tensor, nn
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+
+from common.attention import PACKED_ATTENTION
+from common.errors import UserError
+from common.model_folder import ModelFolder
+from common.weights import Stored
+from recipes.ming.batch import Batch
+from recipes.ming.chat import ChatFormat, Message
+from recipes.ming.model import Parts, VisionLanguageModel
+
+
+class StockModel(VisionLanguageModel):
+    """Takes the stock model's modules. Its own `forward` would build masks and wait for the device."""
+
+    def __init__(self, source: ModelFolder) -> None:
+        super().__init__()
+        self.source = source
+        self.config = AutoConfig.from_pretrained(source.path, trust_remote_code=False)
+        stock = AutoModelForImageTextToText.from_config(self.config, dtype=torch.float32)
+        self.model, self.lm_head = stock.model, stock.lm_head
+        self.decoder.config._attn_implementation = PACKED_ATTENTION
+
+    @property
+    @abstractmethod
+    def decoder(self) -> Any: ...
+
+    @property
+    def attention_width(self) -> int:
+        return self.decoder.layers[0].self_attn.q_proj.out_features
+
+    def find_parts(self, tower_blocks: nn.ModuleList) -> Parts:
+        decoder = self.decoder
+        if self.lm_head.weight is decoder.embed_tokens.weight and self._stores_another_head():
+            # transformers, too, believes the weights over the config.
+            self.lm_head.weight = nn.Parameter(torch.empty_like(self.lm_head.weight))
+        return Parts(decoder.embed_tokens, decoder.layers, decoder.norm, self.lm_head, tower_blocks)
+
+    def layer_inputs(self, hidden: Tensor, batch: Batch) -> dict[str, Any]:
+        positions = batch.position_ids if len(batch.position_ids) == 1 else batch.position_ids[:, None]
+        return {"position_embeddings": self.decoder.rotary_emb(hidden, positions)}
+
+    def stored_as(self, name: str, shape: Size) -> Stored:
+        return Stored([name])
+
+    def _stores_another_head(self) -> bool:
+        head = self.lm_head.weight
+        names = [name for name, weight in self.named_parameters(remove_duplicate=False) if weight is head]
+        keys = [self.stored_as(name, head.shape).keys[0] for name in names]
+        return all(key in self.source.tensors for key in keys) and not all(
+            torch.equal(*(self.source.read(key, start, start + 4096).float() for key in keys))
+            for start in range(0, len(head), 4096)
+        )
+
+
+class StockChat(ChatFormat):
+    """The model's own processor and chat template."""
+
+    def __init__(self, folder: Path, config: Any) -> None:
+        try:
+            self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+            self.image_mark, self.image_processor = self.processor.image_token, self.processor.image_processor
+        except (OSError, ValueError, AttributeError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise UserError(f"{folder} has no usable processor ({cause}). Give --processor-path.") from None
+        super().__init__(self.processor.tokenizer.backend_tokenizer)
+        self.image_token_id, self.tower = config.image_token_id, config.vision_config
+        self.template = self.processor.chat_template or self.processor.tokenizer.chat_template
+        if not self.template:
+            raise UserError(f"{folder} has no chat template. Give --processor-path a folder that has one.")
+        if self.tokenizer.token_to_id(self.image_mark) != self.image_token_id:
+            raise UserError(f"the tokenizer in {folder} is not this model's: it numbers {self.image_mark} otherwise.")
+
+    def render(self, messages: list[Message], add_generation_prompt: bool) -> str:
+        try:
+            return self.processor.tokenizer.apply_chat_template(
+                messages,
+                chat_template=self.template,
+                add_generation_prompt=add_generation_prompt,
+                tokenize=False,
+            )
+        except TemplateError as error:
+            raise UserError(f"the chat template refuses it: {error}") from None

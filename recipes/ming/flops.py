@@ -1,0 +1,43 @@
+"""Useful floating-point operations, for MFU. Recomputation, fillers and masked attention count nothing."""
+
+from torch import nn
+
+from recipes.ming.batch import Batch
+from recipes.ming.model import VisionLanguageModel
+
+
+class FlopCounter:
+    """A weight costs 2 operations a token going forward, 2 for its input's gradient and 2 for its own."""
+
+    def __init__(self, model: VisionLanguageModel) -> None:
+        self.model, shape = model, model.shape
+        self.tower_trains = any(p.requires_grad for p in model.parts.tower_blocks.parameters())
+        self.per_target = _cost(model.parts.head.weight, has_backward=True)
+
+        self.per_token = 0.0
+        for name, weight in model.parts.layers.named_parameters():
+            share = shape.active_expert_share if ".experts." in name else 1.0
+            if "image_gate" not in name:  # a token needs one router
+                self.per_token += share * _cost(weight, has_backward=True)
+
+        in_blocks = set(model.parts.tower_blocks.parameters())
+        self.per_image_token = 0.0
+        for name, weight in model.named_parameters():
+            if model.part_of(name) != "llm" and "pos" not in name:  # position tables are looked up
+                uses = shape.patches_per_token if weight in in_blocks or "patch_embed" in name else 1
+                self.per_image_token += uses * _cost(weight, has_backward=self.tower_trains)
+
+    def count(self, batch: Batch) -> float:
+        model = self.model
+        # A query-key pair costs 4 operations per unit of width forward, and twice that backward.
+        pairs = sum(length * (length + 1) // 2 for length in batch.lengths) * len(model.parts.layers)
+        flops = 12 * pairs * model.shape.attention_width + self.per_token * sum(batch.lengths)
+        flops += self.per_target * len(batch.target_ids) + self.per_image_token * len(batch.image_positions)
+        if batch.images is not None and len(batch.image_positions):
+            per_pair = (12 if self.tower_trains else 4) * model.shape.tower_width
+            flops += per_pair * model.tower_attention_pairs(batch.images)
+        return flops
+
+
+def _cost(weight: nn.Parameter, has_backward: bool) -> int:
+    return 2 * weight.numel() * (1 + has_backward + weight.requires_grad) if weight.ndim > 1 else 0

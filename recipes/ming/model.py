@@ -1,0 +1,135 @@
+"""The root module: pictures into the embeddings, the decoder's layers, the head at the targets."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Size, Tensor, nn
+
+from common.attention import KeyValueCache
+from common.flags import CommonFlags
+from common.log_probs import TargetLogProbs
+from common.lora import add_lora, name_without_lora
+from common.weights import Stored
+from recipes.ming.batch import Batch
+from recipes.ming.chat import TowerInputs
+
+
+class Prediction(NamedTuple):
+    log_probs: Tensor  # (targets,), float32
+    expert_counts: Tensor  # (layers with experts, routers, experts); empty for a dense model
+
+
+class Parts(NamedTuple):
+    """The modules that every family has, under whatever names its checkpoints give them."""
+
+    embedding: nn.Module
+    layers: nn.ModuleList
+    final_norm: nn.Module
+    head: Any  # nn.Linear
+    tower_blocks: nn.ModuleList
+
+
+class Shape(NamedTuple):
+    """What counting operations needs to know beyond the weights' sizes."""
+
+    attention_width: int  # query heads times head size
+    tower_width: int
+    patches_per_token: int
+    active_expert_share: float = 1.0
+
+
+class VisionLanguageModel(nn.Module, ABC):
+    """A family registers its modules under its checkpoint's names, so that peft's adapters fit it."""
+
+    parts: Parts
+    shape: Shape
+    routers: tuple[str, ...] = ()
+    part_prefixes: Mapping[str, tuple[str, ...]]  # "projector" and "vision", tried in order; the rest is "llm"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.target_log_probs = TargetLogProbs()
+
+    @abstractmethod
+    def encode_images(self, images: TowerInputs) -> list[Tensor]:
+        """Each (image tokens, width): the embeddings, then any to add after the first layers."""
+
+    @abstractmethod
+    def layer_inputs(self, hidden: Tensor, batch: Batch) -> dict[str, Any]:
+        """What every decoder layer takes besides the hidden states and the packing."""
+
+    @abstractmethod
+    def tower_attention_pairs(self, images: TowerInputs) -> int:
+        """Query-key pairs, summed over the tower's blocks."""
+
+    @abstractmethod
+    def stored_as(self, name: str, shape: Size) -> Stored: ...
+
+    def forward(self, batch: Batch) -> Prediction:
+        hidden, expert_counts = self._decode(batch)
+        hidden = self.parts.final_norm(hidden.index_select(0, batch.target_positions))  # (targets, width)
+        log_probs = self.target_log_probs.in_chunks(hidden, self.parts.head.weight, batch.target_ids)
+        return Prediction(log_probs, expert_counts * bool(batch.lengths))
+
+    def logits(self, batch: Batch, last_only: bool = False, cache: KeyValueCache | None = None) -> Tensor:
+        """(tokens, vocabulary), on a model that is not sharded."""
+        hidden, _ = self._decode(batch, key_value_cache=cache)
+        return F.linear(self.parts.final_norm(hidden[-1:] if last_only else hidden), self.parts.head.weight).float()
+
+    def _decode(self, batch: Batch, **attention: Any) -> tuple[Tensor, Tensor]:
+        hidden = self.parts.embedding(batch.input_ids)  # (tokens, width)
+        additions: list[Tensor] = []
+        if batch.images is not None:
+            # A blank picture's vectors are cut to none, but stay in the graph and get zero gradients.
+            vectors, *additions = (x[: len(batch.image_positions)] for x in self.encode_images(batch.images))
+            hidden = hidden.index_copy(0, batch.image_positions, vectors)
+
+        hidden = hidden[None]
+        inputs = self.layer_inputs(hidden, batch)
+        attention |= {"cu_seq_lens_q": batch.boundaries, "max_length_q": max(batch.lengths, default=2)}
+        counts = []
+        for index, layer in enumerate(self.parts.layers):
+            hidden = layer(hidden, **inputs, **attention)
+            if isinstance(hidden, tuple):
+                hidden, layer_counts = hidden
+                counts.append(layer_counts)
+            if index < len(additions):
+                hidden = hidden.index_add(1, batch.image_positions, additions[index][None])
+        return hidden[0], torch.stack(counts) if counts else hidden.new_zeros(0, 0, 0, dtype=torch.int32)
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """The units that are sharded, compiled and recomputed."""
+        return [*self.parts.tower_blocks, *self.parts.layers]
+
+    def part_of(self, name: str) -> str:
+        return next((part for part, prefixes in self.part_prefixes.items() if name.startswith(prefixes)), "llm")
+
+    def gradient_group(self, name: str) -> str:
+        """Layers of one kind share a gradient norm in the metrics."""
+        if (part := self.part_of(name)) != "llm":
+            return part
+        module = name_without_lora(name).split(".lora_")[0].removesuffix(".weight").removesuffix(".bias")
+        kinds = [kind for kind in ("shared_experts", "experts", "norm") if kind in module]
+        return kinds[0] if kinds else module.rpartition(".")[2]
+
+    def choose_what_trains(self, parts: Mapping[str, float], cfg: CommonFlags) -> None:
+        """With LoRA, `llm` means adapters on attention and on the MLP that every token passes."""
+        if cfg.lora_rank:
+            in_layers = set(self.parts.layers.modules())
+            add_lora(self, [n for n, m in self.named_modules() if type(m) is nn.Linear and m in in_layers], cfg)
+        for name, parameter in self.named_parameters():
+            if not (cfg.lora_rank and self.part_of(name) == "llm"):
+                parameter.requires_grad_(self.part_of(name) in parts)
+
+    def describe_training(self, rates: Mapping[str, float]) -> str:
+        lines = []
+        for part in ("llm", "projector", "vision"):
+            weights = [p for name, p in self.named_parameters() if self.part_of(name) == part]
+            trained = sum(p.numel() for p in weights if p.requires_grad)
+            state = f"{trained:,} train at rate {rates[part]:g}" if trained else "frozen"
+            lines.append(f"{part}: {sum(p.numel() for p in weights):,} parameters, {state}")
+        return "\n".join(lines)
