@@ -57,7 +57,8 @@ def _orientation(image: Image.Image) -> int:
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
+        # Given a path, Pillow maps the file, and then scrambles a TIFF that records a rotation.
+        with path.open("rb") as file, Image.open(file) as image:
             yield image
     except UnidentifiedImageError:
         cause = "the file is empty" if path.stat().st_size == 0 else "it is not a picture that Pillow knows"

@@ -1,12 +1,13 @@
 """From a model without storage to one that is sharded, compiled and ready for its weights."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+import torch._dynamo
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -60,10 +61,26 @@ def tune_blocks(blocks: Iterable[nn.Module], cfg: CommonFlags, device: torch.dev
         torch.use_deterministic_algorithms(True)
     for block in blocks:
         if should_compile(cfg, device):
-            # Dynamic shapes: one graph serves every packed length, so no row needs padding.
-            block.forward = torch.compile(block.forward, dynamic=True)
+            block.forward = _compile_for_any_length(block.forward)
         if cfg.recompute:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def _compile_for_any_length(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """One graph serves every packed length, so no row needs padding. Widths stay fixed."""
+    # transformers' blocks share one wrapper function, whose graphs all count against one limit of 8.
+    torch._dynamo.config.recompile_limit = 32
+    torch._dynamo.config.specialize_float = True  # or each epsilon is traced as a variable, and then again
+    compiled = torch.compile(forward, dynamic=True)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        for value in (*args, *kwargs.values()):
+            for tensor in value if isinstance(value, tuple) else (value,):
+                if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.ndim > 1:
+                    torch._dynamo.mark_static(tensor, tensor.ndim - 1)
+        return compiled(*args, **kwargs)
+
+    return run
 
 
 def should_compile(cfg: CommonFlags, device: torch.device) -> bool:

@@ -20,9 +20,9 @@ Flags = TypeVar("Flags", bound=CommonFlags)
 
 DEFAULTS = {
     "train": ("llm", "projector", "vision"),
-    "train_iters": 300,
+    "train_iters": 400,
     "global_batch_size": 32,
-    "lr": 2e-3,
+    "lr": 7e-4,
     "eval_every": 100,
     "num_workers": 1,
 }

@@ -87,7 +87,7 @@ class VisionLanguageModel(nn.Module, ABC):
             vectors, *additions = (x[: len(batch.image_positions)] for x in self.encode_images(batch.images))
             hidden = hidden.index_copy(0, batch.image_positions, vectors)
 
-        hidden = hidden[None]
+        hidden = hidden[None].clone()  # as a view, it would make the first layer compile apart from the rest
         inputs = self.layer_inputs(hidden, batch)
         attention |= {"cu_seq_lens_q": batch.boundaries, "max_length_q": max(batch.lengths, default=2)}
         counts = []

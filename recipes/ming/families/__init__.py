@@ -27,12 +27,12 @@ def build_model(source: ModelFolder, processor: Path) -> tuple[VisionLanguageMod
             from recipes.ming.families.qwen import Qwen, QwenChat
 
             qwen = Qwen(source)
-            return qwen, QwenChat(processor, qwen.config)
+            return qwen, QwenChat(processor, qwen.stock_config)
         if model_type == "smolvlm":
             from recipes.ming.families.smolvlm import SmolVLM, SmolVLMChat
 
             smolvlm = SmolVLM(source)
-            return smolvlm, SmolVLMChat(processor, smolvlm.config)
+            return smolvlm, SmolVLMChat(processor, smolvlm.stock_config)
     raise UserError(
         f"{source.path} holds a model of type {model_type!r}, which this recipe does not support. "
         f"It takes: {', '.join(MODEL_TYPES)}."

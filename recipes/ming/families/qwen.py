@@ -37,7 +37,7 @@ class SparseLayer(nn.Module):
 class Qwen(StockModel):
     def __init__(self, source: ModelFolder) -> None:
         super().__init__(source)
-        text, tower, layers = self.config.text_config, self.config.vision_config, self.decoder.layers
+        text, tower, layers = self.stock_config.text_config, self.stock_config.vision_config, self.decoder.layers
         for index, layer in enumerate(layers):
             if hasattr(layer.mlp, "experts"):
                 layers[index], self.routers = SparseLayer(layer), ("all",)
@@ -56,7 +56,7 @@ class Qwen(StockModel):
         return [output.pooler_output, *getattr(output, "deepstack_features", [])]
 
     def tower_attention_pairs(self, images: TowerInputs) -> int:
-        return qwen_tower.attention_pairs(self.config.vision_config, images)
+        return qwen_tower.attention_pairs(self.stock_config.vision_config, images)
 
     def stored_as(self, name: str, shape: Size) -> Stored:
         """The hub has Qwen2.5-VL under older names, and Qwen3-VL's experts with their axes swapped."""

@@ -20,7 +20,9 @@ class SmolVLM(StockModel):
         super().__init__(source)
         self.parts = self.find_parts(self.model.vision_model.encoder.layers)
         self.part_prefixes = {"projector": ("model.connector.",), "vision": ("model.vision_model.",)}
-        self.shape = Shape(self.attention_width, self.config.vision_config.hidden_size, self.config.scale_factor**2)
+        self.shape = Shape(
+            self.attention_width, self.stock_config.vision_config.hidden_size, self.stock_config.scale_factor**2
+        )
 
     @property
     def decoder(self) -> Any:
@@ -35,7 +37,7 @@ class SmolVLM(StockModel):
         return [self.model.connector(patches).flatten(0, 1)]
 
     def tower_attention_pairs(self, images: TowerInputs) -> int:
-        tiles, tower = images["tiles"], self.config.vision_config
+        tiles, tower = images["tiles"], self.stock_config.vision_config
         return len(tiles) * (tiles.size(-1) // tower.patch_size) ** 4 * tower.num_hidden_layers
 
 

@@ -24,8 +24,9 @@ class StockModel(VisionLanguageModel):
     def __init__(self, source: ModelFolder) -> None:
         super().__init__()
         self.source = source
-        self.config = AutoConfig.from_pretrained(source.path, trust_remote_code=False)
-        stock = AutoModelForImageTextToText.from_config(self.config, dtype=torch.float32)
+        # Not `config`: peft would then take this module for a transformers model.
+        self.stock_config = AutoConfig.from_pretrained(source.path, trust_remote_code=False)
+        stock = AutoModelForImageTextToText.from_config(self.stock_config, dtype=torch.float32)
         self.model, self.lm_head = stock.model, stock.lm_head
         self.decoder.config._attn_implementation = PACKED_ATTENTION
 
