@@ -1,0 +1,95 @@
+"""Runs a real script on several ranks as torchrun would, without paying for the imports each time.
+
+Ranks are forked from a server that has torch and transformers loaded. A `probe` is a function
+that each rank calls before the script starts, to watch it or to make something go wrong.
+"""
+
+import json
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+ROOT = Path(__file__).parent.parent
+SERVER = multiprocessing.get_context("forkserver")
+SERVER.set_forkserver_preload(
+    [
+        "train_ming_fsdp",
+        *(f"recipes.ming.families.{family}" for family in ("ming", "qwen", "smolvlm")),
+        *("peft", "matplotlib.figure", "torch._dynamo", "pytest"),
+    ]
+)
+
+
+@dataclass
+class Result:
+    codes: list
+    output: str
+
+    @property
+    def error(self):
+        """The message of a run that was refused, which must come once and without a traceback."""
+        assert any(self.codes), self.output
+        assert "Traceback" not in self.output, self.output
+        assert self.output.count("error: ") == 1, self.output
+        return self.output[self.output.index("error: ") :]
+
+
+def launch(script, *args, processes=1, probe=None, check=True, timeout=300, device="cpu"):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    with tempfile.NamedTemporaryFile("r") as log:
+        settings = (processes, store.port, log.name, script, [str(arg) for arg in args], probe, device)
+        ranks = [SERVER.Process(target=_run_rank, args=(rank, *settings)) for rank in range(processes)]
+        for rank in ranks:
+            rank.start()
+        deadline = time.monotonic() + timeout
+        for rank in ranks:
+            rank.join(max(0, deadline - time.monotonic()))
+        hung = [rank for rank in ranks if rank.is_alive()]
+        for rank in hung:
+            rank.kill()
+        result = Result([rank.exitcode for rank in ranks], log.read())
+    assert not hung, f"the job hung:\n{result.output}"
+    assert not (check and any(result.codes)), result.output
+    return result
+
+
+def _run_rank(rank, size, port, log, script, args, probe, device):
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    if device == "cpu":
+        torch.accelerator.current_accelerator = lambda check_available=False: None
+    torch.set_num_threads(1)
+    if probe:
+        probe()
+    sys.argv = [str(ROOT / script), *args]
+    if str(script).endswith(".py"):
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    else:
+        sys.modules.pop(script, None)
+        runpy.run_module(script, run_name="__main__", alter_sys=True)
+
+
+def python(*args, check=True):
+    """A fresh interpreter, as a user starts one."""
+    command = [sys.executable, *map(str, args)]
+    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900)
+    assert not (check and done.returncode), done.stdout
+    return Result([done.returncode], done.stdout)
+
+
+def metrics(run, key="loss"):
+    """The rows of a run's metrics.jsonl that have `key`."""
+    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return [row for row in rows if key in row]

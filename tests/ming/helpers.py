@@ -1,0 +1,100 @@
+import json
+import shutil
+from functools import partial
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from common.model_folder import ModelFolder
+from common.sharding import allocate, set_storage_dtypes
+from common.weights import load_weights, match_layout
+from recipes.ming.conversation import parse_conversation
+from recipes.ming.families import build_model
+from tests.launcher import ROOT, launch
+
+SCRIPT = "train_ming_fsdp.py"
+REFERENCE = ROOT / "tests/reference/ming"
+MODEL = REFERENCE / "model"
+RECORDS = json.loads((REFERENCE / "data.json").read_text())
+EXPECTED = json.loads((REFERENCE / "expected.json").read_text())
+EVERYTHING = ("--train", "llm", "projector", "vision")
+
+
+def flags(save, *more, load=MODEL, data=REFERENCE / "data.json"):
+    """The reference case's settings, for one step. Later flags override them."""
+    return [
+        *("--load", load, "--data-path", data, "--data-dir", REFERENCE, "--save", save, "--num-workers", 0),
+        *("--global-batch-size", 4, "--train-iters", 1, "--lr", 1e-3, "--warmup-ratio", 0, *more),
+    ]
+
+
+def train(save, *more, load=MODEL, data=REFERENCE / "data.json", **options):
+    return launch(SCRIPT, *flags(save, *more, load=load, data=data), **options)
+
+
+def gradients_of(save, *more, **options):
+    """The whole, unclipped gradients of the real script's first step, in the optimizer's order."""
+    file = save.with_suffix(".pt")
+    train(save, "--clip-grad", 0, *more, probe=partial(_save_gradients, file), **options)
+    return torch.load(file)
+
+
+def _save_gradients(file):
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    def save(optimizer, args, kwargs):
+        gradients = [p.grad.full_tensor().cpu() for group in optimizer.param_groups for p in group["params"]]
+        if torch.distributed.get_rank() == 0 and not file.exists():
+            torch.save(gradients, file)
+
+    register_optimizer_step_pre_hook(save)
+
+
+def assert_same_gradients(actual, expected, tolerance=1e-4):
+    floor = 1e-7 * max(gradient.norm() for gradient in expected)
+    for one, other in zip(actual, expected, strict=True):
+        assert (one - other).norm() <= tolerance * other.norm() + floor
+
+
+def record(*texts, images=(), system=None):
+    roles = ["user", "assistant"] * len(texts)
+    messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+    start = [] if system is None else [{"role": "system", "content": system}]
+    return {"messages": start + messages, "images": list(images)}
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(one) + "\n" for one in records))
+    return path
+
+
+def load(folder=MODEL, dtype=torch.float32):
+    """A whole model on the CPU, and its chat format."""
+    source = ModelFolder(folder)
+    model, chat = build_model(source, folder)
+    layout = match_layout(model, source, model.stored_as)
+    set_storage_dtypes(model.requires_grad_(False), dtype)
+    allocate(model, torch.device("cpu"))
+    load_weights(model, source, layout)
+    return model, chat
+
+
+def encode(chat, one, max_length=4096, **options):
+    return chat.encode(parse_conversation(one, [REFERENCE]), max_length, **options)
+
+
+def weights(folder):
+    return {key: tensor for file in folder.glob("model*.safetensors") for key, tensor in load_file(file).items()}
+
+
+def edited_model(folder, edit_weights=None, edit_config=None, source=MODEL, dtype=torch.float32):
+    """A copy in one file of `dtype`. Each edit changes its dict in place."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*.safetensors*"))
+    tensors = {key: tensor.to(dtype) for key, tensor in weights(source).items()}
+    config = json.loads((folder / "config.json").read_text())
+    for edit, target in ((edit_weights, tensors), (edit_config, config)):
+        if edit:
+            edit(target)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

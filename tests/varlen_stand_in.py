@@ -1,0 +1,57 @@
+"""CUDA's flash-attention kernel, rewritten with a dense mask for the CPU.
+
+It sits under torch's own `varlen_attn`, so that our call, its checks, its backward pass and its
+tracing are the real ones. It shows that we ask for the right thing, not that a GPU delivers it.
+"""
+
+from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
+
+import torch
+
+
+def _probabilities(query, key, boundaries, longest, is_causal, scale=None, **window):
+    assert boundaries.dtype == torch.int32 and boundaries[-1] == len(query) and boundaries.diff().max() <= longest
+    position = torch.arange(len(query))
+    sample = torch.bucketize(position, boundaries, right=True)
+    distance = position[:, None] - position
+    visible = (sample[:, None] == sample) & ((distance >= 0) | (not is_causal))
+    for side, reach in (("window_size_left", distance), ("window_size_right", -distance)):
+        if window.get(side) not in (None, -1):
+            visible &= reach <= window[side]
+    scale = scale or query.size(-1) ** -0.5
+    scores = torch.einsum("qhd,khd->hqk", query.float(), _for_each_head(key, query)) * scale
+    return scores.masked_fill(~visible, -torch.inf).softmax(-1), scale
+
+
+def _for_each_head(grouped, query):
+    return grouped.float().repeat_interleave(query.size(1) // grouped.size(1), dim=1)
+
+
+def _forward(query, key, value, boundaries, _, longest, __, dropout, is_causal, debug_mask, **options):
+    weights, _ = _probabilities(query, key, boundaries, longest, is_causal, **options)
+    output = torch.einsum("hqk,khd->qhd", weights, _for_each_head(value, query)).to(query.dtype).contiguous()
+    return output, torch.zeros(query.size(1), len(query)), torch.zeros(2), torch.zeros(0), torch.zeros(0)
+
+
+def _backward(grad, query, key, value, out, lse, boundaries, _, longest, __, dropout, is_causal, *rng, **options):
+    weights, scale = _probabilities(query, key, boundaries, longest, is_causal, **options)
+    d_weights = torch.einsum("qhd,khd->hqk", grad.float(), _for_each_head(value, query))
+    d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdim=True)) * scale
+    d_query = torch.einsum("hqk,khd->qhd", d_scores, _for_each_head(key, query))
+    d_key, d_value = (
+        torch.einsum("hqk,qhd->khd", left, right.float()).unflatten(1, (key.size(1), -1)).sum(2)
+        for left, right in ((d_scores, query), (weights, grad))
+    )
+    return tuple(x.to(query.dtype).contiguous() for x in (d_query, d_key, d_value))
+
+
+_LIBRARY = torch.library.Library("aten", "IMPL")
+_LIBRARY.impl("_flash_attention_forward", _forward, "CPU")
+_LIBRARY.impl("_flash_attention_backward", _backward, "CPU")
+
+
+@contextmanager
+def varlen_on_cpu(is_on=True):
+    with patch("common.attention.has_varlen_kernel", lambda query: True) if is_on else nullcontext():
+        yield
