@@ -1,0 +1,103 @@
+"""Ming's workloads: a random model and random conversations, written in the real file formats."""
+
+import json
+import random
+import string
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+
+from common.metrics import read_metrics
+from recipes.ming.random_model import train_tokenizer, write_random_model
+
+ROOT = Path(__file__).parent.parent
+TEMPLATE_TOKENS = 6  # two role markers of three tokens each
+SUPERVISED_SHARE = 0.4
+LR = 5e-6
+
+
+@dataclass(frozen=True)
+class Workload:
+    decoder: dict[str, Any]
+    tower: dict[str, Any]
+    samples: int  # every step takes all of them
+    lengths: tuple[int, int]
+    words: int
+    micro_batch_tokens: int
+    steps: dict[str, int]  # by contender
+    picture_side: int = 0
+    flags: list[str] = field(default_factory=list)
+
+
+# The text-only workloads never run the tower, and the baselines have none.
+IDLE_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
+TINY = {"vocab_size": 2048, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+TINY |= {"num_key_value_heads": 1, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+WORKLOADS = {
+    "tiny": Workload(TINY, IDLE_TOWER, 16, (20, 200), 200, 1024, {"ours": 6, "stock": 6, "original": 6}),
+    "full": Workload(
+        {"num_hidden_layers": 4}, IDLE_TOWER, 64, (200, 2048), 20000, 20480, {"ours": 10, "stock": 10, "original": 2}
+    ),
+    "lora-80gb": Workload(
+        *({}, {}, 16, (1300, 2048), 20000, 8192, {"ours": 6}),
+        picture_side=896,  # the largest that Ming takes: 1,024 tokens
+        flags=["--lora-rank", "64", "--recompute"],
+    ),
+}
+
+
+def write_workload(workload: Workload, folder: Path, device: torch.device) -> None:
+    generator = random.Random(0)
+    words = [" " + "".join(generator.choices(string.ascii_lowercase, k=6)) for _ in range(workload.words)]
+    tokenizer = train_tokenizer(words, size=workload.decoder.get("vocab_size", 126464))
+    words = [word for word in words if len(tokenizer.encode(word).ids) == 1]
+    write_random_model(folder / "model", tokenizer, workload.decoder, workload.tower, {}, device=device.type)
+
+    side = workload.picture_side
+    if side:
+        Image.frombytes("RGB", (side, side), generator.randbytes(3 * side**2)).save(folder / "picture.png")
+    with (folder / "data.jsonl").open("w") as file:
+        for _ in range(workload.samples):
+            length = generator.randint(*workload.lengths) - ((side // 28) ** 2 + 3 if side else 0)
+            targets = round(SUPERVISED_SHARE * length)
+            question = "".join(generator.choices(words, k=length - targets - TEMPLATE_TOKENS))
+            answer = "".join(generator.choices(words, k=targets - 1))  # the end token is a target too
+            messages = [
+                {"role": "user", "content": "<image>" * bool(side) + question},
+                {"role": "assistant", "content": answer},
+            ]
+            file.write(json.dumps({"messages": messages, "images": ["picture.png"] * bool(side)}) + "\n")
+
+
+def run(size: str, folder: Path, device: torch.device) -> dict[str, list[dict[str, Any]]]:
+    """Each contender's steps. Each has a process of its own, so that its peak memory is its own."""
+    workload = WORKLOADS[size]
+    write_workload(workload, folder, device)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    rows = {}
+    for name, steps in workload.steps.items():
+        flags = ["--load", folder / "model", "--data-path", folder / "data.jsonl", "--save", folder / name]
+        flags += ["--global-batch-size", workload.samples, "--micro-batch-tokens", workload.micro_batch_tokens]
+        flags += ["--train-iters", steps, "--lr", LR, "--lr-schedule", "constant", "--warmup-ratio", 0]
+        program = [ROOT / "train_ming_fsdp.py"] if name == "ours" else ["-m", "benchmarks.ming_baselines", name]
+        print(f"--- {name}", flush=True)
+        _run_steps([sys.executable, *program, *flags, *workload.flags], last_line=f"step {steps}/{steps}")
+        rows[name] = read_metrics(folder / name)
+    return rows
+
+
+def _run_steps(command: list[Any], last_line: str) -> None:
+    """End the program after its last step: an export would only take time and disk."""
+    with subprocess.Popen(list(map(str, command)), cwd=ROOT, stdout=subprocess.PIPE, text=True) as program:
+        for line in program.stdout or []:
+            print(line, end="", flush=True)
+            if line.startswith(last_line):
+                program.kill()
+                return
+    raise subprocess.CalledProcessError(program.returncode, program.args)
