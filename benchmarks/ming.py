@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from common.metrics import read_metrics
-from recipes.ming.random_model import train_tokenizer, write_random_model
+from recipes.ming.random_model import train_tokenizer, write_random_weights, write_settings
 
 ROOT = Path(__file__).parent.parent
 TEMPLATE_TOKENS = 6  # two role markers of three tokens each
@@ -51,12 +51,13 @@ WORKLOADS = {
 }
 
 
-def write_workload(workload: Workload, folder: Path, device: torch.device) -> None:
+def write_workload(workload: Workload, folder: Path) -> None:
+    """Everything but the weights."""
     generator = random.Random(0)
     words = [" " + "".join(generator.choices(string.ascii_lowercase, k=6)) for _ in range(workload.words)]
     tokenizer = train_tokenizer(words, size=workload.decoder.get("vocab_size", 126464))
     words = [word for word in words if len(tokenizer.encode(word).ids) == 1]
-    write_random_model(folder / "model", tokenizer, workload.decoder, workload.tower, {}, device=device.type)
+    write_settings(folder / "model", tokenizer, workload.decoder, workload.tower, {})
 
     side = workload.picture_side
     if side:
@@ -77,7 +78,8 @@ def write_workload(workload: Workload, folder: Path, device: torch.device) -> No
 def run(size: str, folder: Path, device: torch.device) -> dict[str, list[dict[str, Any]]]:
     """Each contender's steps. Each has a process of its own, so that its peak memory is its own."""
     workload = WORKLOADS[size]
-    write_workload(workload, folder, device)
+    write_workload(workload, folder)
+    write_random_weights(folder / "model", device=device.type)
     if device.type == "cuda":
         torch.cuda.empty_cache()
     rows = {}

@@ -14,7 +14,7 @@ from common.records import read_records
 from common.run_folder import make_demo_folder
 from recipes.ming.ask import Answerer
 from recipes.ming.conversation import parse_conversation
-from recipes.ming.random_model import train_tokenizer, write_random_model
+from recipes.ming.random_model import train_tokenizer, write_random_weights, write_settings
 
 Flags = TypeVar("Flags", bound=CommonFlags)
 
@@ -69,7 +69,8 @@ def prepare(cfg: Flags) -> Flags:
         texts = [*QUESTIONS, *COLOURS, *SHAPES, *CORNERS]
         tokenizer = train_tokenizer(texts, size=400)
         decoder = {**DECODER, "vocab_size": tokenizer.get_vocab_size()}
-        write_random_model(folder / "model", tokenizer, decoder, TOWER, {"min_pixels": SIDE**2})
+        write_settings(folder / "model", tokenizer, decoder, TOWER, {"min_pixels": SIDE**2})
+        write_random_weights(folder / "model")
         (folder / "images").mkdir(exist_ok=True)
         generator = random.Random(0)
         training = [_several_turns(generator, folder, f"train-{n}") for n in range(TRAINING_PICTURES)]

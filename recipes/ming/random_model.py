@@ -67,14 +67,12 @@ def train_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
     return tokenizer
 
 
-def write_random_model(
+def write_settings(
     folder: Path,
     tokenizer: Tokenizer,
     decoder: Mapping[str, Any],
     tower: Mapping[str, Any],
     pictures: Mapping[str, Any],
-    seed: int = 0,
-    device: str = "cpu",
 ) -> None:
     """`decoder`, `tower` and `pictures` hold what differs from the real model's settings."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -90,6 +88,9 @@ def write_random_model(
     write_json(folder / "preprocessor_config.json", {**PICTURE_SETTINGS, **pictures})
     tokenizer.save(str(folder / "tokenizer.json"))
 
+
+def write_random_weights(folder: Path, seed: int = 0, device: str = "cpu") -> None:
+    """For the settings that are already in the folder."""
     model, _ = build_model(ModelFolder(folder), folder)
     shards: list[dict[str, tuple[int, ...]]] = [{}]
     for name, parameter in model.named_parameters():

@@ -10,7 +10,7 @@ import torch
 from pytest import approx
 
 from recipes.ming.batch import pack
-from recipes.ming.random_model import train_tokenizer, write_random_model
+from recipes.ming.random_model import train_tokenizer, write_random_weights, write_settings
 from tests.launcher import metrics
 from tests.ming.helpers import (
     EVERYTHING,
@@ -129,7 +129,8 @@ def test_no_rank_holds_the_whole_model(tmp_path):
     sizes = {"vocab_size": 512, "hidden_size": 256, "num_hidden_layers": 24, "num_attention_heads": 2}
     sizes |= {"num_key_value_heads": 1, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
     tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
-    write_random_model(tmp_path / "model", train_tokenizer([], 300), sizes, tower, {})
+    write_settings(tmp_path / "model", train_tokenizer([], 300), sizes, tower, {})
+    write_random_weights(tmp_path / "model")
     model, chat = load(tmp_path / "model")
     model_kib = sum(p.numel() for p in model.parameters()) * 4 / 1024
     data = write_records(tmp_path / "data.jsonl", TEXTS)

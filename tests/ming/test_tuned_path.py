@@ -14,7 +14,7 @@ from recipes.ming.batch import pack
 from recipes.ming.experts import count_choices, expert_load, routed_experts
 from recipes.ming.families import build_model
 from recipes.ming.flops import FlopCounter
-from recipes.ming.random_model import train_tokenizer, write_random_model
+from recipes.ming.random_model import train_tokenizer, write_random_weights, write_settings
 from tests.launcher import metrics
 from tests.ming.helpers import EVERYTHING, RECORDS, encode, load, record, train, write_records
 from tests.varlen_stand_in import varlen_on_cpu
@@ -28,7 +28,8 @@ def aligned_ming(tmp_path_factory):
     sizes |= {"num_key_value_heads": 1, "num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
     tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 40, "num_heads": 2, "out_hidden_size": 56}
     tower |= {"window_size": 56, "fullatt_block_indexes": [1]}
-    write_random_model(folder, train_tokenizer([], 300), sizes, tower, {"min_pixels": 6272, "max_pixels": 18816})
+    write_settings(folder, train_tokenizer([], 300), sizes, tower, {"min_pixels": 6272, "max_pixels": 18816})
+    write_random_weights(folder)
     return folder
 
 
