@@ -15,6 +15,8 @@ Check the data, then train the language model on eight GPUs:
 LoRA and the projector, on one:
 
     python train_ming_fsdp.py --load Qwen/Qwen2.5-VL-3B-Instruct --data-path train.json --save runs/lora --lora-rank 16 --lr 1e-4 --train llm projector=1e-5
+
+A job that was stopped or killed resumes when its command is run again, on any number of devices.
 """  # noqa: E501
 
 import math
@@ -24,18 +26,26 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from common.checkpoints import Checkpoints
 from common.errors import UserError
 from common.export import export_model
 from common.flags import CommonFlags, compute_dtype, parse_flags
+from common.hub import find_folder_once
+from common.job import errors_end_the_job
 from common.loader import to_device, training_batches, validation_batches
 from common.lora import initialise_lora
 from common.metrics import Metrics, check_trackers
-from common.model_folder import ModelFolder, find_folder
+from common.model_folder import ModelFolder, processor_fingerprint
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.order import SampleOrder, count_steps
-from common.run_folder import check_save_folder, file_fingerprint, mark_finished, open_run
-from common.sharding import describe_memory, shard, tune_blocks
+from common.order import count_steps, make_order
+from common.profiling import profiled
+from common.rehearsal import report_rehearsal
+from common.room import check_disk
+from common.run import DATA, MODEL, Run, checked_save_folder, open_run
+from common.sharding import describe_memory, shard
 from common.speed import StepTimer
+from common.stopping import StopRequests
+from common.tuning import tune_blocks
 from common.weights import load_weights, match_layout
 from common.world import World, join_world
 from recipes.ming import demo
@@ -68,7 +78,7 @@ class Config(CommonFlags):
     weight_decay: float = 0.01
     """AdamW's weight decay, on every trained tensor."""
 
-    leave_results_alone = CommonFlags.leave_results_alone | {"trust_remote_code"}
+    leave_results_alone = CommonFlags.leave_results_alone | {"trust_remote_code", "processor_path"}
 
     def validate(self) -> None:
         super().validate()
@@ -104,103 +114,123 @@ def validation_loss(model: VisionLanguageModel, data: ChatData, cfg: Config, wor
         loss += summed_loss(model, to_device(batch, world.device))[0]
         targets += len(batch.target_ids)
     model.train()
-    return world.sum(loss).item() / world.sum(targets)
+    return world.sum(loss).item() / (world.sum(targets) or math.nan)
+
+
+def train(cfg: Config, run: Run, model: VisionLanguageModel, train_data: ChatData, val_data: ChatData | None) -> bool:
+    """Returns whether the run has reached its end, and so has a model to export."""
+    world, flops = run.world, FlopCounter(model)
+    optimizer = build_optimizer(model, model.part_of, cfg.rates(), cfg.weight_decay)
+    with Checkpoints(run, model, optimizer) as checkpoints:  # resumes, if there is a checkpoint
+        metrics = Metrics(run.folder, cfg, run.steps, world, run.record["id"])
+        timer, stop_requests, stop = StepTimer(world), StopRequests(cfg, run.total_steps, world), None
+
+        # Every rank has the same number of micro-batches, and every decision below comes from
+        # global numbers, so all ranks reach each collective.
+        batches = training_batches(train_data, run.order, run.steps, cfg, world)
+        for step, micro_batches in profiled(timer.watch(batches), run):
+            targets = world.sum(sum(len(batch.target_ids) for batch in micro_batches))
+            losses, expert_counts = [], []
+            for batch in micro_batches:
+                loss, counts = summed_loss(model, to_device(batch, world.device))
+                loss = loss / max(targets, 1)  # the whole step's count: any split gives the same gradients
+                loss.backward()
+                losses.append(loss.detach())
+                expert_counts.append(counts)
+            grad_norms = clip_gradients(model, cfg.clip_grad)
+            step_loss = world.sum(torch.stack(losses).sum()).item()
+            used_rates = set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
+            if not (fault := run.bad_steps.inspect(step, step_loss, grad_norms.total, targets)):
+                optimizer.step()
+            optimizer.zero_grad()
+
+            row = {"loss": step_loss, "grad_norm": grad_norms.total, **used_rates, "targets": int(targets)}
+            row |= timer.measure(
+                tokens=sum(sum(batch.lengths) for batch in micro_batches),
+                flops=sum(flops.count(batch) for batch in micro_batches),
+            )
+            row |= {**checkpoints.take_metrics(), "bad_samples": len(train_data.bad.problems)}
+            row |= grad_norms.by_group(model.gradient_group)
+            row |= expert_load(world.sum(torch.stack(expert_counts).sum(0)), model.routers)
+            metrics.log(step, row | fault)
+            run.bad_steps.stop_if_too_many(step)
+
+            scores = {}
+            if val_data and run.should_validate(step):
+                scores = {"val_loss": validation_loss(model, val_data, cfg, world)}
+                metrics.log(step, scores)
+            stop = stop_requests.reason(step)
+            if stop or checkpoints.is_due(step, scores):
+                checkpoints.save(step, scores)
+            if stop:
+                break
+
+    metrics.close()
+    if stop:
+        run.pause(step, stop)
+    elif cfg.dry_run:
+        report_rehearsal(run, checkpoints)
+    return not (stop or cfg.dry_run)
 
 
 def main(cfg: Config, world: World) -> None:
     check_trackers(cfg)
-    if cfg.save is not None:
-        world.on_main(lambda: check_save_folder(cfg.save, cfg.load))
     if cfg.demo:
         cfg = world.on_main(lambda: demo.prepare(cfg))
 
-    # The model, still without weights. Rank 0 alone downloads.
-    source = ModelFolder(world.on_main(lambda: find_folder(cfg.load)))
-    processor = world.on_main(lambda: find_folder(cfg.processor_path or str(source.path), "--processor-path"))
+    # The model, still without weights.
+    source = ModelFolder(find_folder_once(cfg.load, world))
+    processor = find_folder_once(cfg.processor_path, world, "--processor-path") if cfg.processor_path else source.path
     model, chat = build_model(source, processor)
-    rates = cfg.rates()
-    model.choose_what_trains(rates, cfg)
+    model.choose_what_trains(cfg.rates(), cfg)
     layout = match_layout(model, source, model.stored_as)
-    world.print(model.describe_training(rates))
+    fingerprints = world.on_main(lambda: {MODEL: source.fingerprint(), "processor": processor_fingerprint(processor)})
+    world.print(model.describe_training(cfg.rates()))
 
     # The data. Every record is checked here, before any weight is read.
     def read(path: Path) -> ChatData:
         data = ChatData(
             path,
             chat,
+            [source.config, fingerprints["processor"]],
+            cfg,
             world,
-            data_dir=cfg.data_dir,
             max_length=cfg.seq_length,
             last_turn_only=cfg.last_turn_only,
-            always_run_tower="llm" not in rates,  # or a pass without pictures would have no backward pass
-            decode_images=cfg.check,
+            always_run_tower="llm" not in cfg.rates(),  # or a pass without pictures would have no backward pass
         )
         world.print(data.describe())
         return data
 
     train_data, val_data = read(cfg.data_path), read(cfg.val_path) if cfg.val_path else None
-    order = SampleOrder(len(train_data.lengths), cfg.global_batch_size, cfg.seed, shuffle=not cfg.no_shuffle)
-    total_steps = count_steps(cfg, order)
     if cfg.check:
+        order = make_order(cfg, len(train_data.lengths))
         world.print(train_data.show_sample())
-        world.print(f"{total_steps:,} steps, {order.steps_per_epoch:,} to an epoch.")
+        world.print(f"{count_steps(cfg, order):,} steps, {order.steps_per_epoch:,} to an epoch.")
         world.print(describe_memory(model, compute_dtype(cfg.precision, world.device), world.size))
         return
 
-    def fingerprints() -> dict[str, str]:
-        return {"training data": file_fingerprint(cfg.data_path), "base model": source.fingerprint()}
-
-    if not world.on_main(lambda: open_run(cfg.save, cfg, fingerprints())):
-        world.print(f"The run in {cfg.save} has already finished. Nothing was changed.")
+    run = open_run(cfg, world, train_data, {**fingerprints, DATA: train_data.fingerprint})
+    if run is None:
         return
+    check_disk(run, model, source)
 
     # Shard first, so that each rank reads only its own slices.
     tune_blocks([*model.blocks, model.target_log_probs], cfg, world.device)
     shard(model, model.blocks, cfg, world)
     load_weights(model, source, layout)
     initialise_lora(model, cfg.seed)
-    optimizer = build_optimizer(model, model.part_of, rates, cfg.weight_decay)
-    metrics, timer, flops = Metrics(cfg.save, cfg, total_steps, world), StepTimer(world), FlopCounter(model)
 
-    batches = training_batches(train_data, order, range(1, total_steps + 1), cfg, world)
-    for step, micro_batches in timer.watch(batches):
-        # Every rank has the same number of micro-batches, so all reach each collective below.
-        targets = world.sum(sum(len(batch.target_ids) for batch in micro_batches))
-        losses, expert_counts = [], []
-        for batch in micro_batches:
-            loss, counts = summed_loss(model, to_device(batch, world.device))
-            loss = loss / targets  # the whole step's count: any split then gives the same gradients
-            loss.backward()
-            losses.append(loss.detach())
-            expert_counts.append(counts)
-        grad_norms = clip_gradients(model, cfg.clip_grad)
-        used_rates = set_rates(optimizer, rate_factor(cfg, step, total_steps))
-        if math.isfinite(grad_norms.total):  # the norm is global, so all ranks decide alike
-            optimizer.step()
-        optimizer.zero_grad()
-
-        row = {
-            "loss": world.sum(torch.stack(losses).sum()).item(),
-            "grad_norm": grad_norms.total,
-            **used_rates,
-        }
-        row |= timer.measure(
-            tokens=sum(sum(batch.lengths) for batch in micro_batches),
-            flops=sum(flops.count(batch) for batch in micro_batches),
-        )
-        row |= {"targets": int(targets), **grad_norms.by_group(model.gradient_group)}
-        metrics.log(step, row | expert_load(world.sum(torch.stack(expert_counts).sum(0)), model.routers))
-        if val_data and (step == total_steps or (cfg.eval_every and step % cfg.eval_every == 0)):
-            metrics.log(step, {"val_loss": validation_loss(model, val_data, cfg, world)})
-
-    export_model(model, source, layout, processor, cfg.save, world)
-    metrics.close()
-    world.print(f"The trained model is in {cfg.save}")
-    if cfg.demo:
-        world.on_main(lambda: demo.report(source.path, cfg.save))
-    world.on_main(lambda: mark_finished(cfg.save))
+    if train(cfg, run, model, train_data, val_data):
+        export_model(model, source, layout, processor, run.folder, world)
+        world.print(f"The trained model is in {run.folder}")
+        if cfg.demo:
+            world.on_main(lambda: demo.report(source.path, run.folder))
+        run.finish()
 
 
 if __name__ == "__main__":
-    with join_world() as world:
-        main(parse_flags(Config, __doc__, demo.DEFAULTS), world)
+    with errors_end_the_job():
+        flags = parse_flags(Config, __doc__, demo.DEFAULTS)
+        with join_world(flags.collective_timeout) as world, checked_save_folder(flags, world) as flags:
+            main(flags, world)

@@ -86,16 +86,17 @@ def run(size: str, folder: Path, device: torch.device) -> dict[str, list[dict[st
     for name, steps in workload.steps.items():
         flags = ["--load", folder / "model", "--data-path", folder / "data.jsonl", "--save", folder / name]
         flags += ["--global-batch-size", workload.samples, "--micro-batch-tokens", workload.micro_batch_tokens]
-        flags += ["--train-iters", steps, "--lr", LR, "--lr-schedule", "constant", "--warmup-ratio", 0]
+        flags += ["--cache-dir", folder, "--train-iters", steps + 1, "--stop-after", steps]
+        flags += ["--lr", LR, "--lr-schedule", "constant", "--warmup-ratio", 0]
         program = [ROOT / "train_ming_fsdp.py"] if name == "ours" else ["-m", "benchmarks.ming_baselines", name]
         print(f"--- {name}", flush=True)
-        _run_steps([sys.executable, *program, *flags, *workload.flags], last_line=f"step {steps}/{steps}")
+        _run_steps([sys.executable, *program, *flags, *workload.flags], last_line=f"step {steps}/")
         rows[name] = read_metrics(folder / name)
     return rows
 
 
 def _run_steps(command: list[Any], last_line: str) -> None:
-    """End the program after its last step: an export would only take time and disk."""
+    """End the program after its last step: a checkpoint would only take time and disk."""
     with subprocess.Popen(list(map(str, command)), cwd=ROOT, stdout=subprocess.PIPE, text=True) as program:
         for line in program.stdout or []:
             print(line, end="", flush=True)

@@ -25,9 +25,10 @@ from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeMLP
 
 from common.attention import PACKED_ATTENTION
 from common.flags import compute_dtype, parse_flags
+from common.hub import find_folder
 from common.loader import to_device
 from common.metrics import Metrics
-from common.model_folder import ModelFolder, find_folder
+from common.model_folder import ModelFolder
 from common.packing import plan_passes
 from common.sharding import allocate, parameters_on_meta
 from common.speed import StepTimer
@@ -122,14 +123,16 @@ def main(style: str, cfg: Config, world: World) -> None:
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
     optimizer = torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=is_stock or None)
 
-    data = ChatData(cfg.data_path, MingChat(source.path, config), world, data_dir=None, max_length=cfg.seq_length)
+    data = ChatData(cfg.data_path, MingChat(source.path, config), cfg.load, cfg, world, max_length=cfg.seq_length)
     plan = plan_passes(data.lengths, 1, cfg.micro_batch_tokens, None if is_stock else 1)
-    batches = [to_device(data.collate(samples, samples), world.device) for (samples,) in plan]
+    batches = [
+        to_device(data.collate([data.load(one) for one in samples], samples), world.device) for (samples,) in plan
+    ]
     targets = sum(len(batch.target_ids) for batch in batches)
 
     cfg.save.mkdir()
-    steps = range(1, (cfg.train_iters or 1) + 1)
-    metrics, timer = Metrics(cfg.save, cfg, len(steps), world), StepTimer(world)
+    steps = range(1, (cfg.stop_after or 1) + 1)
+    metrics, timer = Metrics(cfg.save, cfg, steps, world), StepTimer(world)
     for step in timer.watch(steps):
         total = torch.zeros((), device=world.device)
         for batch in batches:

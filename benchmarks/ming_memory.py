@@ -22,7 +22,7 @@ from common.flags import parse_flags
 from common.loader import to_device
 from common.model_folder import ModelFolder
 from common.packing import plan_passes
-from common.sharding import tune_blocks
+from common.tuning import tune_blocks
 from common.world import World, join_world
 from recipes.ming.data import ChatData
 from recipes.ming.families import build_model
@@ -56,15 +56,17 @@ def project(size: str, folder: Path, world: World) -> dict[str, float]:
     """Bytes on one device, by use."""
     workload, meta = WORKLOADS[size], torch.device("meta")
     write_workload(workload, folder)
-    cfg = parse_flags(TrainingConfig, args=["--demo", "--save", str(folder), *workload.flags])
+    cfg = parse_flags(
+        TrainingConfig, args=["--demo", "--save", str(folder), "--cache-dir", str(folder), *workload.flags]
+    )
     model, chat = build_model(ModelFolder(folder / "model"), folder / "model")
     model.choose_what_trains(cfg.rates(), cfg)
     tune_blocks([*model.blocks, model.target_log_probs], cfg, meta)
     model.to(meta, torch.bfloat16)
 
-    data = ChatData(folder / "data.jsonl", chat, world, data_dir=None, max_length=cfg.seq_length)
+    data = ChatData(folder / "data.jsonl", chat, size, cfg, world, max_length=cfg.seq_length)
     ((samples,), *_) = plan_passes(data.lengths, 1, workload.micro_batch_tokens, None)
-    batch, tracker = to_device(data.collate(samples, samples), meta), NewTensorBytes()
+    batch, tracker = to_device(data.collate([data.load(one) for one in samples], samples), meta), NewTensorBytes()
     for parameter in model.parameters():  # FSDP moves each block's gradients out as soon as they exist
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))

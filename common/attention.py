@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
+from common import npu
+
 # Set this as a config's `_attn_implementation` after building the model. transformers' vision
 # towers hand over a whole packed row only to a function whose name contains "flash".
 PACKED_ATTENTION = "packed_flash"
@@ -58,14 +60,22 @@ def packed_attention(
             )
             return output.transpose(1, 2), None
 
-    if dropout or not has_varlen_kernel(query):
+    on_npu = has_npu_kernel(query) and not sliding_window
+    if dropout or not (on_npu or has_varlen_kernel(query)):
         return _per_sample(query, key, value, cu_seq_lens_q, scaling, is_causal, sliding_window, dropout), None
     query, key, value = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))  # (tokens, heads, size)
+    if on_npu:
+        scale = scaling or query.size(-1) ** -0.5
+        return npu.fused_attention(query, key, value, cu_seq_lens_q, scale, is_causal)[None], None
     window = (sliding_window - 1 if sliding_window else -1, 0) if is_causal else (-1, -1)
     options: dict[str, Any] = _GROUPED_QUERY if key.size(1) != query.size(1) else {}
     packing = (cu_seq_lens_q, cu_seq_lens_q, max_length_q, max_length_q)
     attended: Any = varlen_attn(query, key, value, *packing, scale=scaling, window_size=window, **options)
     return attended[None], None
+
+
+def has_npu_kernel(query: Tensor) -> bool:
+    return query.device.type == "npu"
 
 
 def has_varlen_kernel(query: Tensor) -> bool:

@@ -11,6 +11,10 @@ class UserError(ValueError):
     """The message names the file, line or flag at fault, and the remedy."""
 
 
+class MediaError(UserError):
+    """A media file is missing or cannot be decoded. Training skips such samples, up to a budget."""
+
+
 def list_problems(heading: str, problems: Sequence[str]) -> str:
     lines = [heading, *(f"  {problem}" for problem in problems[:MOST_PROBLEMS_SHOWN])]
     if len(problems) > MOST_PROBLEMS_SHOWN:
@@ -20,7 +24,7 @@ def list_problems(heading: str, problems: Sequence[str]) -> str:
 
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
-    """For tools that run in one process. Training scripts get the same from `join_world`."""
+    """For tools that run in one process. Training scripts get the same from `errors_end_the_job`."""
     try:
         yield
     except UserError as error:

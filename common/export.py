@@ -5,33 +5,25 @@ construction. Tensors that did not train are copied as bytes, whether or not we 
 """
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
+from common.errors import UserError
 from common.files import flush_to_disk
+from common.hub import OTHER_WEIGHT_FORMATS
 from common.lora import is_lora_weight, lora_update, save_adapter
-from common.model_folder import FLOAT_TYPES, OTHER_WEIGHT_FORMATS, ModelFolder, as_bytes
+from common.model_folder import FLOAT_TYPES, PROCESSOR_FILES, ModelFolder, as_bytes, processor_files
 from common.run_folder import RUN_FILES, is_run_folder
 from common.sharding import reshard
 from common.weights import Layout, Stored
 from common.world import World
 
+STAGING = ".export"
 COPY_BYTES = 2**26
-PROCESSOR_FILES = [
-    "tokenizer*.json",
-    "tokenizer.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "*processor_config.json",
-    "chat_template.*",
-]
 
 
 def export_model(
@@ -39,31 +31,55 @@ def export_model(
 ) -> None:
     """A collective. Rank 0 writes; no rank holds more than one whole parameter, adapters aside."""
     reshard(model)
-    staging = folder / ".export"
-    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+    def gathered() -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                world.barrier()  # the others wait here, not on their devices, while rank 0 writes
+                yield name, parameter.detach().full_tensor()  # type: ignore[attr-defined]
+
+    if world.is_main:
+        write_export(model, gathered(), source, layout, processor, folder)
+    else:
+        for _ in gathered():
+            pass
+    world.barrier()
+
+
+def write_export(
+    model: nn.Module,
+    trained: Iterable[tuple[str, Tensor]],
+    source: ModelFolder,
+    layout: Layout,
+    processor: Path,
+    folder: Path,
+) -> None:
+    """`trained` gives each parameter that requires a gradient, whole. `model` itself needs no weights."""
+    staging = folder / STAGING
     merged = [name for name in layout if name.endswith(".base_layer.weight")]
-    changed = [name for name in layout if name in trained] + merged
+    changed = [name for name in layout if model.get_parameter(name).requires_grad] + merged
     changed_keys = {key for name in changed for stored in layout[name] for key in stored.keys}
-    world.on_main(lambda: _copy_unchanged(source, processor, changed_keys, staging))
+    _copy_unchanged(source, processor, changed_keys, staging)
 
     adapter = {}
-    for name, parameter in trained.items():
-        whole = parameter.detach()
-        whole = whole.full_tensor() if isinstance(whole, DTensor) else whole  # every rank takes part
-        if world.is_main and merged:
-            adapter[name] = whole.cpu()
-        if world.is_main and not is_lora_weight(name):
-            _write_parameter(whole, layout[name], source, staging)
-
-    def finish() -> None:
-        for name in merged:  # onto the stored weight, which may be more exact than the bf16 one in memory
-            base = source.read(layout[name][0].keys[0]).float()
-            _write_parameter(base + lora_update(model, name, adapter), layout[name], source, staging)
+    for name, whole in trained:
         if merged:
-            save_adapter(model, adapter, staging / "adapter")
-        _publish(staging, folder)
+            adapter[name] = whole.cpu()
+        if not is_lora_weight(name):
+            _write_parameter(whole, layout[name], source, staging)
+    for name in merged:  # onto the stored weight, which may be more exact than the bf16 one in memory
+        base = source.read(layout[name][0].keys[0]).float()
+        _write_parameter(base + lora_update(model, name, adapter), layout[name], source, staging)
+    if merged:
+        save_adapter(model, adapter, staging / "adapter")
+    _publish(staging, folder)
 
-    world.on_main(finish)
+
+def check_export_folder(folder: Path) -> None:
+    """For an export outside a run: the folder must be new, empty, or hold an export that was cut short."""
+    is_taken = folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*"))
+    if is_run_folder(folder) or (is_taken and not (folder / STAGING).exists()):
+        raise UserError(f"--save {folder} is not empty. Choose a new folder.")
 
 
 def _copy_unchanged(source: ModelFolder, processor: Path, changed_keys: set[str], staging: Path) -> None:
@@ -87,6 +103,7 @@ def _companion_files(source: ModelFolder, processor: Path) -> Iterator[tuple[Pat
     """Everything that belongs to the model but its weight files, with each one's relative path."""
     left_out = [
         ".*",
+        "adapter",  # of an earlier run, and already merged
         *OTHER_WEIGHT_FORMATS,
         *PROCESSOR_FILES,
         *(RUN_FILES if is_run_folder(source.path) else []),
@@ -95,8 +112,7 @@ def _companion_files(source: ModelFolder, processor: Path) -> Iterator[tuple[Pat
         if entry in source.shards or any(fnmatch(entry.name, pattern) for pattern in left_out):
             continue
         yield from ((path, path.relative_to(source.path)) for path in _files_under(entry))
-    for pattern in PROCESSOR_FILES:
-        yield from ((path, Path(path.name)) for path in processor.glob(pattern))
+    yield from ((path, Path(path.name)) for path in processor_files(processor))
 
 
 def _files_under(path: Path) -> Iterator[Path]:

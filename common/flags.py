@@ -5,6 +5,7 @@ import dataclasses
 import io
 import math
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from common.errors import UserError
 Flags = TypeVar("Flags")
 Precision = Literal["auto", "bf16", "fp32"]
 
-# For flags that only --demo or --check may leave out. `validate` sees to that, so scripts need not.
+# For flags that only --demo, --check or --dry-run may leave out. `validate` sees to that, so scripts need not.
 UNSET: Any = None
 if TYPE_CHECKING:
     NeededText = str
@@ -28,6 +29,7 @@ else:
     NeededText = str | None
     NeededPath = Path | None
 
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 BOOLEAN_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -90,12 +92,42 @@ class CommonFlags:
     num_workers: int = 8
     """Loader processes per rank, at most one per core. 0: load in the training process."""
 
+    shard_within_node: bool = False
+    """Shard over each node's devices and replicate across nodes: more memory, less network traffic."""
+    collective_timeout: float = 600
+    """Seconds that a device waits for its peers. Scans, downloads and saves are not held to it."""
+
+    save_every: int = 0
+    """Steps between checkpoints. There is always one after the last step."""
+    save_minutes: float = 30
+    """Most minutes between checkpoints. 0: no limit."""
+    keep_last: int = 2
+    """How many of the newest checkpoints stay. 0: all."""
+    keep_best: str | None = None
+    """Also keep the checkpoint with the best value of this validation metric, such as val_loss."""
+    resume_from: Path | None = None
+    """Branch from a checkpoint into a new --save. To resume a run, only rerun its command."""
+    stop_after: int | None = None
+    """Checkpoint and exit after this step, leaving the schedule as it is."""
+    time_limit: str | None = None
+    """Checkpoint and exit once the job is this old: 90s, 45m, 3.5h, 2d or H:MM:SS."""
+    max_bad_steps: int = 3
+    """A step that is not finite is skipped; this many in a row stop the run."""
+    max_bad_samples: int | None = None
+    """How many samples of a file may be skipped for unreadable media. Default: 1%, or none under --check."""
+    cache_dir: Path | None = None
+    """Where scans of the data are kept. Default: ~/.cache/plainloop."""
+
     eval_every: int = 0
     """Steps between validations. There is always one after the last step."""
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Where metrics go besides the console and metrics.jsonl."""
     check: bool = False
     """Read all the data, print what training would see and the memory it needs, and stop."""
+    dry_run: bool = False
+    """Rehearse the heaviest step, a validation, a save and a reload; print what the run will need."""
+    profile: bool = False
+    """Write a trace of three steps to profile.json in the run folder."""
     demo: bool = False
     """Make a tiny model and a small task under --save, and train on them."""
 
@@ -103,21 +135,31 @@ class CommonFlags:
     leave_results_alone: ClassVar[frozenset[str]] = frozenset(
         {"load", "save", "data_path", "data_dir", "val_path", "micro_batch_size", "micro_batch_tokens"}
         | {"recompute", "no_compile", "deterministic", "num_workers", "eval_every", "report_to", "check"}
+        | {"shard_within_node", "collective_timeout", "save_every", "save_minutes", "keep_last", "keep_best"}
+        | {"stop_after", "time_limit", "max_bad_steps", "max_bad_samples", "cache_dir", "profile"}
     )
+    validation_metrics: ClassVar[tuple[str, ...]] = ("val_loss",)
 
     def validate(self) -> None:
-        needed = ["save"] if self.demo else ["load", "data_path", *([] if self.check else ["save"])]
+        needed = ["save"] if self.demo else ["load", "data_path", *([] if self.check or self.dry_run else ["save"])]
         if missing := [flag_name(name) for name in needed if getattr(self, name) is None]:
             raise UserError(f"give {' and '.join(missing)}. To try the script: --demo --save runs/demo")
         if self.train_iters is not None and self.epochs is not None:
             raise UserError("give --train-iters or --epochs, not both.")
         self.require_range(1, math.inf, "global_batch_size", "micro_batch_size", "micro_batch_tokens")
-        self.require_range(1, math.inf, "train_iters")
+        self.require_range(1, math.inf, "train_iters", "stop_after", "max_bad_steps", "collective_timeout")
         self.require_range(0, math.inf, "lr", "weight_decay", "clip_grad", "seed", "lora_rank", "lora_alpha")
         self.require_range(0, math.inf, "epochs", "num_workers", "eval_every")
+        self.require_range(0, math.inf, "save_every", "save_minutes", "keep_last", "max_bad_samples")
         self.require_range(0, 1, "warmup_ratio", "min_lr_ratio", "lora_dropout")
         if self.epochs == 0:
             raise UserError("--epochs must be more than 0.")
+        if self.time_limit:
+            parse_duration(self.time_limit)
+        if self.keep_best and self.keep_best not in self.validation_metrics:
+            raise UserError(f"--keep-best takes {', '.join(self.validation_metrics)}; not {self.keep_best!r}.")
+        if self.keep_best and not (self.val_path or self.demo):
+            raise UserError("--keep-best needs --val-path.")
 
     def require_range(self, low: float, high: float, *names: str) -> None:
         for name in names:
@@ -129,6 +171,15 @@ class CommonFlags:
 
 def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
+
+
+def parse_duration(text: str) -> float:
+    """In seconds, which is also what a bare number means."""
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
+        return sum(int(count or 0) * SECONDS[unit] for count, unit in zip(clock.groups(), "dhms", strict=True))
+    if amount := re.fullmatch(r"(\d+\.?\d*) *([smhd]?)", text.lower()):
+        return float(amount[1]) * SECONDS[amount[2] or "s"]
+    raise UserError(f"--time-limit takes a time such as 90s, 45m, 3.5h, 2d or 3:50:00; not {text!r}.")
 
 
 def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:

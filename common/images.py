@@ -1,5 +1,6 @@
 """Finding and opening the user's pictures. Only local files are read."""
 
+import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,13 +9,13 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from common.errors import UserError
+from common.errors import MediaError, UserError
 
 SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 
 
 def find_media(name: str, folders: list[Path]) -> Path:
-    """The file that a record names, under the first of `folders` that has it."""
+    """The file that a record names, under the first of `folders` that has it, or else where it should be."""
     if re.match(r"(\w+://|data:)", name):
         raise UserError(f"{name[:80]} is a URL. Download it and give the file's path.")
     for spelling in (name, name.replace("\\", "/")):
@@ -24,8 +25,9 @@ def find_media(name: str, folders: list[Path]) -> Path:
                 if path.is_file():
                     return path
             except OSError as error:
-                raise UserError(f"cannot look for {name[:80]}: {error.strerror}.") from None
-    raise UserError(f"{folders[0] / name} does not exist.")
+                if error.errno == errno.ENAMETOOLONG:
+                    raise UserError(f"{name[:40]}... is too long to be a file's path.") from None
+    return folders[0] / name
 
 
 def image_size(path: Path, upright: bool) -> tuple[int, int]:
@@ -60,8 +62,10 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         # Given a path, Pillow maps the file, and then scrambles a TIFF that records a rotation.
         with path.open("rb") as file, Image.open(file) as image:
             yield image
+    except FileNotFoundError:
+        raise MediaError(f"{path} does not exist.") from None
     except UnidentifiedImageError:
         cause = "the file is empty" if path.stat().st_size == 0 else "it is not a picture that Pillow knows"
-        raise UserError(f"cannot read {path}: {cause}.") from None
+        raise MediaError(f"cannot read {path}: {cause}.") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"cannot read {path}: {error}.") from None
+        raise MediaError(f"cannot read {path}: {error}.") from None

@@ -1,16 +1,16 @@
 """This rank's micro-batches, step by step, made ahead of time by worker processes."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset
 
-from common.errors import UserError
+from common.errors import MediaError
+from common.faults import BadSamples
 from common.flags import CommonFlags
 from common.order import SampleOrder
 from common.packing import plan_passes
+from common.workers import in_workers
 from common.world import World
 
 Batch = TypeVar("Batch", covariant=True)
@@ -20,12 +20,20 @@ Tensors = TypeVar("Tensors")
 class Samples(Protocol[Batch]):
     """What the loader needs of a recipe's data."""
 
+    bad: BadSamples
+
     @property
     def lengths(self) -> Sequence[int]:
         """Tokens in each sample, known without decoding any media."""
 
-    def collate(self, samples: list[int], on_all_ranks: list[int]) -> Batch:
-        """Pack `samples`, which may be none. `on_all_ranks` are all the samples of the same pass."""
+    def place(self, sample: int) -> str:
+        """Where the user finds the sample: its file and line."""
+
+    def load(self, sample: int) -> Any:
+        """The sample with its media decoded. A MediaError drops it whole."""
+
+    def collate(self, loaded: list[Any], on_all_ranks: list[int]) -> Batch:
+        """Pack what was loaded, which may be nothing. `on_all_ranks` are all the samples of the same pass."""
 
 
 class _Pass(NamedTuple):
@@ -39,19 +47,22 @@ def training_batches(
     data: Samples[Batch], order: SampleOrder, steps: range, cfg: CommonFlags, world: World
 ) -> Iterator[tuple[int, list[Batch]]]:
     """Each step with its micro-batches. Every rank gets the same number of them."""
-    micro_batches = []
-    for one_pass, batch in _load(data, ((step, order.of_step(step)) for step in steps), cfg, world):
+    micro_batches, problems = [], {}
+    for one_pass, batch, found in _load(data, ((step, order.of_step(step)) for step in steps), cfg, world):
         micro_batches.append(batch)
+        problems.update(found)
         if one_pass.ends_step:
-            # Dropout then owes nothing to earlier steps or validations.
+            _share(problems, data, world)
+            # Dropout then owes nothing to earlier steps, so a resumed run draws the same.
             torch.manual_seed(hash((cfg.seed, one_pass.step, world.rank)))
             yield one_pass.step, micro_batches
-            micro_batches = []
+            micro_batches, problems = [], {}
 
 
 def validation_batches(data: Samples[Batch], cfg: CommonFlags, world: World) -> Iterator[Batch]:
     """Every sample once, over all ranks."""
-    for _, batch in _load(data, [(0, list(range(len(data.lengths))))], cfg, world):
+    for _, batch, problems in _load(data, [(0, list(range(len(data.lengths))))], cfg, world):
+        _share(problems, data, world)
         yield batch
 
 
@@ -67,14 +78,15 @@ def to_device(value: Tensors, device: torch.device) -> Tensors:
     return moved
 
 
-def usable_workers(wanted: int) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(wanted, cores)
+def _share(problems: dict[int, str], data: Samples[Any], world: World) -> None:
+    """A collective on the host, so it is also where ranks wait for a peer's slow disk without timing out."""
+    if world.sum(len(problems)):
+        data.bad.add({sample: text for found in world.gather(problems) for sample, text in found.items()}, world)
 
 
 def _load(
     data: Samples[Batch], steps: Iterable[tuple[int, list[int]]], cfg: CommonFlags, world: World
-) -> Iterator[tuple[_Pass, Batch]]:
+) -> Iterator[tuple[_Pass, Batch, dict[int, str]]]:
     def passes() -> Iterator[_Pass]:
         for step, samples in steps:
             lengths = [data.lengths[sample] for sample in samples]
@@ -84,29 +96,13 @@ def _load(
                 everyones = [samples[index] for share in shares for index in share]
                 yield _Pass(step, mine, everyones, ends_step=number == len(plan))
 
-    workers = usable_workers(cfg.num_workers)
-    loader = DataLoader(
-        _Collating(data),
-        sampler=passes(),
-        batch_size=None,
-        collate_fn=lambda item: item,
-        num_workers=workers,
-        multiprocessing_context="fork" if workers else None,  # workers share the records instead of copying
-        pin_memory=world.device.type != "cpu",
-        generator=torch.Generator(),  # keeps the loader from drawing on dropout's generator
-    )
-    for one_pass, batch in loader:
-        if isinstance(batch, UserError):
-            raise batch
-        yield one_pass, batch
+    def make(one_pass: _Pass) -> tuple[_Pass, Batch, dict[int, str]]:
+        loaded, problems = [], {}
+        for sample in one_pass.samples:
+            try:
+                loaded.append(data.load(sample))
+            except MediaError as error:
+                problems[sample] = f"{data.place(sample)}: {error}"
+        return one_pass, data.collate(loaded, one_pass.on_all_ranks), problems
 
-
-class _Collating(Dataset):
-    def __init__(self, data: Samples[Any]) -> None:
-        self.data = data
-
-    def __getitem__(self, one_pass: _Pass) -> tuple[_Pass, Any]:
-        try:
-            return one_pass, self.data.collate(one_pass.samples, one_pass.on_all_ranks)
-        except UserError as error:  # returned, since DataLoader would put a traceback in its message
-            return one_pass, error
+    return in_workers(make, passes(), cfg.num_workers, pin_memory=world.device.type != "cpu")

@@ -5,10 +5,12 @@ import importlib.util
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from common.errors import UserError
+from common.files import write_text
 from common.flags import CommonFlags
 from common.world import World
 
@@ -23,27 +25,35 @@ def check_trackers(cfg: CommonFlags) -> None:
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    """The whole rows. A job that was killed may have left part of one."""
+    path, rows = folder / "metrics.jsonl", []
+    for line in path.read_text(errors="replace").splitlines() if path.exists() else []:
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return rows
 
 
 class Metrics:
     """Rank 0 writes; on the other ranks every method does nothing."""
 
-    def __init__(self, folder: Path, cfg: CommonFlags, total_steps: int, world: World) -> None:
-        self.folder, self.total_steps, self.is_main = folder, total_steps, world.is_main
+    def __init__(self, folder: Path, cfg: CommonFlags, steps: range, world: World, run_id: str | None = None) -> None:
+        """`steps` are those still to do. Their rows, left by a job that was killed, are dropped."""
+        self.folder, self.total_steps, self.is_main = folder, steps.stop - 1, world.is_main
         self.tensorboard: Any = None
         self.wandb: Any = None
         if not self.is_main:
             return
-        (folder / "metrics.jsonl").write_text("")
+        kept = [row for row in read_metrics(folder) if row["step"] < steps.start]
+        write_text(folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in kept))
         if "tensorboard" in cfg.report_to:
             from torch.utils.tensorboard import SummaryWriter
 
-            self.tensorboard = SummaryWriter(folder / "tensorboard", purge_step=1)
+            self.tensorboard = SummaryWriter(folder / "tensorboard", purge_step=steps.start)
         if "wandb" in cfg.report_to:
             import wandb
 
-            self.wandb = wandb.init(dir=folder, name=folder.resolve().name, config=dataclasses.asdict(cfg))
+            name, flags = folder.resolve().name, dataclasses.asdict(cfg)
+            self.wandb = wandb.init(dir=folder, name=name, id=run_id, resume="allow", config=flags)
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         if not self.is_main:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,25 +16,16 @@ from common.records import read_json_object
 
 INDEX = "model.safetensors.index.json"
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-
-# The same weights in other formats. They are not downloaded, and in an export they would be stale.
-OTHER_WEIGHT_FORMATS = ["onnx", "onnx/*", "*.gguf", "pytorch_model*.bin", "pytorch_model.bin.index.json"]
-
-
-def find_folder(name: str, flag: str = "--load") -> Path:
-    """A local folder as it is; a hub id through the hub's cache."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.is_dir():
-        raise UserError(f"{flag} {name}: no such folder. Give a model's folder or a hub id.")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, ignore_patterns=OTHER_WEIGHT_FORMATS))
-    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"{flag} {name}: no such folder, and the hub did not give it ({cause}).") from None
+PROCESSOR_FILES = [
+    "tokenizer*.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "*processor_config.json",
+    "chat_template.*",
+]
 
 
 @dataclass(frozen=True)
@@ -89,6 +79,16 @@ class ModelFolder:
                 file.seek(middle)
                 digest.update(f"{key} {stored.shape}".encode() + file.read(min(4096, stored.end - middle)))
         return digest.hexdigest()
+
+
+def processor_files(folder: Path) -> list[Path]:
+    return sorted(path for pattern in PROCESSOR_FILES for path in folder.glob(pattern))
+
+
+def processor_fingerprint(folder: Path) -> str:
+    return hashlib.sha256(
+        b"".join(path.name.encode() + path.read_bytes() for path in processor_files(folder))
+    ).hexdigest()
 
 
 def as_bytes(tensor: Tensor) -> memoryview:

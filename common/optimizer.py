@@ -22,7 +22,8 @@ def build_optimizer(
         {"params": [p for name, p in trained if part_of(name) == part], "part": part, "peak_lr": rate}
         for part, rate in rates.items()
     ]
-    return torch.optim.AdamW(groups, betas=(0.9, 0.999), eps=1e-8, weight_decay=weight_decay, fused=True)
+    fused = trained[0][1].device.type != "npu"  # torch_npu does not promise its fused kernel for sharded tensors
+    return torch.optim.AdamW(groups, betas=(0.9, 0.999), eps=1e-8, weight_decay=weight_decay, fused=fused)
 
 
 def rate_factor(cfg: CommonFlags, step: int, total_steps: int) -> float:

@@ -1,6 +1,7 @@
 """Which samples each step takes. This depends on the seed and the step, never on the layout."""
 
 import math
+from bisect import bisect_left
 
 import numpy as np
 
@@ -8,24 +9,49 @@ from common.flags import CommonFlags
 
 
 class SampleOrder:
-    """An epoch takes every sample once, in an order of its own. Its last step may be short."""
+    """An epoch takes every sample once, in an order of its own. Its last step may be short.
 
-    def __init__(self, samples: int, batch_size: int, seed: int, shuffle: bool) -> None:
+    `start` is a step and the samples taken up to its end. A checkpoint gives it, so that the
+    data goes on where it stopped even if the batch size has changed.
+    """
+
+    def __init__(
+        self, samples: int, batch_size: int, seed: int, shuffle: bool, start: tuple[int, int] = (0, 0)
+    ) -> None:
         self.samples, self.batch_size, self.seed, self.shuffle = samples, batch_size, seed, shuffle
         self.steps_per_epoch = math.ceil(samples / batch_size)
+        self._start_step, self._start_taken = start
+        self._steps_to_epoch_end = math.ceil(-self._start_taken % samples / batch_size)
         self._epoch, self._permutation = -1, np.arange(samples)
 
+    def taken(self, step: int) -> int:
+        """How many samples the steps up to this one take, over all epochs. Steps count from 1."""
+        steps = step - self._start_step
+        if steps < self._steps_to_epoch_end:
+            return self._start_taken + steps * self.batch_size
+        epochs, batches = divmod(steps - self._steps_to_epoch_end, self.steps_per_epoch)
+        return (math.ceil(self._start_taken / self.samples) + epochs) * self.samples + batches * self.batch_size
+
     def of_step(self, step: int) -> list[int]:
-        """The samples of a step; steps count from 1."""
-        epoch, batch = divmod(step - 1, self.steps_per_epoch)
+        epoch, first = divmod(self.taken(step - 1), self.samples)
         if self.shuffle and epoch != self._epoch:
             # NumPy promises that RandomState, unlike Generator, gives the same stream in every release.
             generator = np.random.RandomState([self.seed % 2**32, self.seed >> 32, epoch])
             self._epoch, self._permutation = epoch, generator.permutation(self.samples)
-        return self._permutation[batch * self.batch_size : (batch + 1) * self.batch_size].tolist()
+        return self._permutation[first : first + self.batch_size].tolist()
+
+    def first_step_to_take(self, samples: int) -> int:
+        """The first step, from the start on, by whose end so many samples have been taken."""
+        return self._start_step + bisect_left(
+            range(samples + 1), samples, key=lambda n: self.taken(self._start_step + n)
+        )
+
+
+def make_order(cfg: CommonFlags, samples: int, start: tuple[int, int] = (0, 0)) -> SampleOrder:
+    return SampleOrder(samples, cfg.global_batch_size, cfg.seed, not cfg.no_shuffle, start)
 
 
 def count_steps(cfg: CommonFlags, order: SampleOrder) -> int:
     if cfg.train_iters is not None:
         return cfg.train_iters
-    return max(1, math.ceil(round((cfg.epochs or 1) * order.steps_per_epoch, 6)))
+    return order.first_step_to_take(max(1, math.ceil(round((cfg.epochs or 1) * order.samples, 6))))

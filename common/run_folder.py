@@ -7,7 +7,9 @@ import platform
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+import tempfile
+import uuid
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,8 +26,8 @@ LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "peft", "pill
 
 # A run's own files, as opposed to its model's. They are left behind when the model is loaded.
 RUN_FILES = (
-    *("run.json", "source", "metrics.jsonl", "curves.png", "checkpoints", "adapter"),
-    *("demo", "demo.json", "tensorboard", "wandb"),
+    *("run.json", "source", "metrics.jsonl", "curves.png", "checkpoints"),
+    *("demo", "demo.json", "tensorboard", "wandb", "profile.json"),
 )
 DEMO_MARK = "demo/.plainloop"
 
@@ -48,10 +50,19 @@ def check_save_folder(folder: Path, load: str | None) -> None:
         raise UserError(f"--save {folder} is not empty and is not a plainloop run. Choose a new folder.")
 
 
-def make_demo_folder(folder: Path) -> Path:
-    """Where --demo puts its model and data, marked so that `check_save_folder` knows it."""
-    _make_folder(folder / "demo")
-    (folder / DEMO_MARK).touch()
+def make_demo_folder(folder: Path, fill: Callable[[Path], None]) -> Path:
+    """Where --demo keeps its model and data. It appears whole, marked so that `check_save_folder` knows it."""
+    if not (folder / DEMO_MARK).exists():
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"cannot make {folder}: {error.strerror}. Choose another --save.") from None
+        with tempfile.TemporaryDirectory(prefix=".demo-", dir=folder) as scratch:
+            Path(scratch, "demo").mkdir()
+            fill(Path(scratch, "demo"))
+            Path(scratch, DEMO_MARK).touch()
+            if not (folder / DEMO_MARK).exists():  # a second job may have been quicker
+                Path(scratch, "demo").rename(folder / "demo")
     return folder / "demo"
 
 
@@ -60,80 +71,101 @@ def file_fingerprint(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def open_run(folder: Path, cfg: CommonFlags, fingerprints: Mapping[str, str]) -> bool:
-    """Record the run, on one rank. Returns False, and changes nothing, if it has already finished."""
-    flags = json.loads(json.dumps(dataclasses.asdict(cfg), default=str))
-    if is_run_folder(folder):
-        earlier = read_json_object(folder / "run.json")
-        if earlier["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{folder} was written by a newer plainloop. Upgrade to use it.")
-        metrics = folder / "metrics.jsonl"
-        if metrics.exists() and metrics.stat().st_size:  # otherwise there is nothing to lose
-            _refuse_changes(folder, earlier, flags, fingerprints, cfg.leave_results_alone)
-            if earlier["finished"]:
-                return False
-            print(f"The run in {folder} did not finish. Starting it again.", flush=True)
-    _make_folder(folder)
-    record = {
+def describe_run(cfg: CommonFlags, fingerprints: Mapping[str, str]) -> dict[str, Any]:
+    """This job's run.json."""
+    return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
+        "id": uuid.uuid4().hex[:16],
         "finished": False,
         "command": sys.argv,
-        "flags": flags,
+        "working_directory": str(Path.cwd()),
+        "flags": json.loads(json.dumps(dataclasses.asdict(cfg), default=str)),
         "fingerprints": dict(fingerprints),
         "versions": {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
         "git_commit": _git_commit(),
     }
+
+
+def has_finished(folder: Path, record: Mapping[str, Any], free_flags: frozenset[str]) -> bool:
+    """Refuses a job that is not the folder's own run. A longer run is the same one, and has not finished."""
+    if not is_run_folder(folder):
+        return False
+    earlier = read_json_object(folder / "run.json")
+    if earlier["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{folder} was written by a newer plainloop. Upgrade to use it.")
+    metrics, has_checkpoint = folder / "metrics.jsonl", any(folder.glob("checkpoints/step-*"))
+    if not (has_checkpoint or earlier["finished"] or (metrics.exists() and metrics.stat().st_size)):
+        return False  # there is nothing to lose
+
+    was, now = earlier["flags"], record["flags"]
+    (old_unit, old_length), (unit, length) = _length(was), _length(now)
+    is_longer = unit == old_unit and length > old_length
+    free_flags |= {unit} if unit == old_unit and length >= old_length else set()
+    changes = [
+        f"{flag_name(name)} was {value}, and is now {now[name]}"
+        for name, value in was.items()
+        if name not in free_flags and now.get(name, value) != value
+    ]
+    fingerprints = earlier["fingerprints"].items()
+    changes += [f"the {name} differs" for name, value in fingerprints if record["fingerprints"].get(name) != value]
+    if changes:
+        heading = f"{folder} holds another run. Undo these, or give a new --save (--resume-from keeps the progress):"
+        raise UserError(list_problems(heading, changes))
+    if is_longer and earlier["finished"] and not has_checkpoint:
+        raise UserError(f"{folder} has no checkpoint to go on from. Give it as --load, with a new --save.")
+    if is_longer:
+        print(f"note: {flag_name(unit)} grows from {old_length} to {length}; the schedule stretches.", flush=True)
+    return earlier["finished"] and not is_longer
+
+
+def record_run(folder: Path, record: dict[str, Any], steps_done: int) -> dict[str, Any]:
+    """Write run.json and source/. A run that resumes keeps its id, and any source that has since changed."""
+    is_resumed = steps_done > 0 and is_run_folder(folder)
+    if is_resumed:
+        record = record | {"id": read_json_object(folder / "run.json")["id"]}
     write_json(folder / "run.json", record)
-    _copy_source(folder / "source")
-    return True
+
+    edited = []
+    for relative, content in _project_files().items():
+        copy = folder / "source" / relative
+        if copy.exists() and copy.read_bytes() == content:
+            continue
+        if is_resumed and copy.exists():
+            edited.append(str(relative))
+            kept = folder / "source" / f"until-step-{steps_done}" / relative
+            if not kept.exists():
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                copy.rename(kept)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(content)
+    if edited:
+        print(f"note: {', '.join(edited)} changed; the earlier text is in source/until-step-{steps_done}.", flush=True)
+    return record
 
 
 def mark_finished(folder: Path) -> None:
     write_json(folder / "run.json", read_json_object(folder / "run.json") | {"finished": True})
 
 
-def _make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"cannot make {folder}: {error.strerror}. Choose another --save.") from None
+def _length(flags: Mapping[str, Any]) -> tuple[str, float]:
+    return ("train_iters", flags["train_iters"]) if flags["train_iters"] else ("epochs", flags["epochs"] or 1)
 
 
-def _refuse_changes(
-    folder: Path,
-    earlier: Mapping[str, Any],
-    flags: Mapping[str, Any],
-    fingerprints: Mapping[str, str],
-    free_flags: frozenset[str],
-) -> None:
-    changes = [
-        f"{flag_name(name)} was {was}, and is now {flags[name]}"
-        for name, was in earlier["flags"].items()
-        if name not in free_flags and flags.get(name, was) != was
-    ]
-    changes += [f"the {name} differs" for name, was in earlier["fingerprints"].items() if fingerprints.get(name) != was]
-    if changes:
-        raise UserError(list_problems(f"{folder} holds another run. Undo these or choose a new --save:", changes))
-
-
-def _copy_source(folder: Path) -> None:
+def _project_files() -> dict[Path, bytes]:
     """The script and the project files it imported, since people edit both."""
     script = Path(sys.argv[0]).resolve()
     files = {Path(script.name): script} if script.is_file() else {}
     for name, module in list(sys.modules.items()):
-        if not (file := getattr(module, "__dict__", {}).get("__file__")) or not Path(file).is_absolute():
+        package, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
+        is_ours = package in ("common", "recipes")
+        root = PROJECT if is_ours else script.parent
+        if not isinstance(file, str) or (root.name == "site-packages" and not is_ours):
             continue
-        package = name.partition(".")[0]
-        root = PROJECT if package in ("common", "recipes") else script.parent
-        is_own = Path(file).is_relative_to(root / package) or Path(file) == root / f"{package}.py"
-        if is_own and (root.name != "site-packages" or package in ("common", "recipes")):
-            files[Path(file).relative_to(root)] = Path(file)
-    contents = {relative: path.read_bytes() for relative, path in files.items()}  # the script may be in `folder`
-    shutil.rmtree(folder, ignore_errors=True)
-    for relative, content in contents.items():
-        (folder / relative).parent.mkdir(parents=True, exist_ok=True)
-        (folder / relative).write_bytes(content)
+        path = Path(file).resolve() if is_ours else Path(file)
+        if path.suffix == ".py" and (path.is_relative_to(root / package) or path == root / f"{package}.py"):
+            files[path.relative_to(root)] = path
+    return {relative: path.read_bytes() for relative, path in files.items() if path.is_file()}
 
 
 def _git_commit() -> str | None:

@@ -1,20 +1,18 @@
-"""From a model without storage to one that is sharded, compiled and ready for its weights."""
+"""From a model without storage to one that is sharded and ready for its weights."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
-import torch._dynamo
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.utils.checkpoint import checkpoint
 
+from common.errors import UserError
 from common.flags import CommonFlags, compute_dtype
 from common.world import World
 
@@ -51,47 +49,11 @@ def allocate(model: nn.Module, device: torch.device) -> None:
         model.get_buffer(name).copy_(value)
 
 
-def tune_blocks(blocks: Iterable[nn.Module], cfg: CommonFlags, device: torch.device) -> None:
-    """Apply --recompute, --no-compile and --deterministic.
-
-    Only `forward` is replaced, so parameters keep their names and FSDP's hooks stay outside the graph.
-    """
-    if cfg.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    for block in blocks:
-        if should_compile(cfg, device):
-            block.forward = _compile_for_any_length(block.forward)
-        if cfg.recompute:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-
-
-def _compile_for_any_length(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """One graph serves every packed length, so no row needs padding. Widths stay fixed."""
-    # transformers' blocks share one wrapper function, whose graphs all count against one limit of 8.
-    torch._dynamo.config.recompile_limit = 32
-    torch._dynamo.config.specialize_float = True  # or each epsilon is traced as a variable, and then again
-    compiled = torch.compile(forward, dynamic=True)
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        for value in (*args, *kwargs.values()):
-            for tensor in value if isinstance(value, tuple) else (value,):
-                if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.ndim > 1:
-                    torch._dynamo.mark_static(tensor, tensor.ndim - 1)
-        return compiled(*args, **kwargs)
-
-    return run
-
-
-def should_compile(cfg: CommonFlags, device: torch.device) -> bool:
-    return device.type == "cuda" and not cfg.no_compile
-
-
 def shard(model: nn.Module, blocks: Iterable[nn.Module], cfg: CommonFlags, world: World) -> None:
     """Shard each block, then the root, and allocate this rank's slices. Gradients are summed over ranks."""
     dtype = compute_dtype(cfg.precision, world.device)
     set_storage_dtypes(model, dtype)
-    mesh = init_device_mesh(world.device.type, (world.size,), mesh_dim_names=("shard",))
+    mesh = _device_mesh(world, cfg.shard_within_node)
     # Inputs are not cast: rotary angles must stay float32.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for module in (*blocks, model):
@@ -101,6 +63,19 @@ def shard(model: nn.Module, blocks: Iterable[nn.Module], cfg: CommonFlags, world
             sharded.set_gradient_divide_factor(1)
             sharded.set_force_sum_reduction_for_comms(True)
     allocate(model, world.device)
+
+
+def _device_mesh(world: World, shard_within_node: bool) -> DeviceMesh:
+    if not shard_within_node or world.local_size == world.size:
+        return init_device_mesh(world.device.type, (world.size,), mesh_dim_names=("shard",))
+    if len(set(world.gather(world.local_size))) > 1:
+        raise UserError("--shard-within-node needs the same number of processes on every node.")
+    ranks = torch.arange(world.size, dtype=torch.int).view(-1, world.local_size)  # (nodes, ranks of a node)
+    # init_device_mesh would give these groups the back end's default timeout instead of ours.
+    groups: Any = [
+        dist.new_subgroups_by_enumeration(rows.tolist(), world.device_timeout)[0] for rows in (ranks.T, ranks)
+    ]
+    return DeviceMesh.from_group(groups, world.device.type, ranks, mesh_dim_names=("replicate", "shard"))
 
 
 def reshard(model: nn.Module) -> None:

@@ -1,9 +1,9 @@
 """The process group and this process's device. Plain `python` is a world of one."""
 
 import os
-import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -11,12 +11,14 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from common import npu
 from common.errors import UserError
+from common.job import meet, stop_watching
 
 T = TypeVar("T")
 
-# Host-side waits cover one rank's slow work: a download, a data scan, an export.
-HOST_TIMEOUT = timedelta(hours=12)
+# Ranks wait on the host for one rank's slow work (a download, a scan, an export), never on the devices.
+HOST_TIMEOUT = timedelta(hours=6)
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,10 @@ class World:
 
     rank: int
     size: int
+    local_rank: int  # within the node
+    local_size: int
     device: torch.device
+    device_timeout: timedelta
     host_group: dist.ProcessGroup  # gloo, so that exchanging Python values never stalls the device
 
     @property
@@ -66,48 +71,24 @@ def pick_device() -> torch.device:
     if index >= count:
         raise UserError(f"this node has {count} devices, but more processes. Lower --nproc-per-node.")
     torch.accelerator.set_device_index(index)
+    if accelerator.type == "npu":
+        npu.prepare()
     return torch.device(accelerator.type, index)
 
 
 @contextmanager
-def join_world() -> Iterator[World]:
-    """Join torchrun's process group. A UserError is printed once, however many ranks raise it."""
-    store: dist.Store
-    if "RANK" in os.environ:
-        store, rank, size = next(dist.rendezvous("env://"))
-        # torchrun keeps its store across restarts, with the keys of earlier attempts in it.
-        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    else:
-        store, rank, size = dist.HashStore(), 0, 1
-    try:
-        device = pick_device()
-        backend = dist.get_default_backend_for_device(device)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-        host_group: Any = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
-        yield World(rank, size, device, host_group)
-    except Exception as error:
-        is_first = _claim_report(store)
-        if is_first and not isinstance(error, UserError):
-            sys.excepthook(type(error), error, error.__traceback__)
-        elif is_first:
-            print(f"error: {error}", file=sys.stderr, flush=True)
-        _await_report(store, is_first)
-        sys.exit(1)
+def join_world(timeout_seconds: float = 600) -> Iterator[World]:
+    """Join torchrun's process group. The timeout is for collectives on the devices."""
+    store, rank, size = meet()
+    device, timeout = pick_device(), timedelta(seconds=timeout_seconds)
+    store.add("arrived", 1)
+    while store.add("arrived", 0) < size:  # on a shared disk, imports can take one node minutes longer
+        time.sleep(0.05)
+    backend = dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    host_group: Any = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
+    local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    yield World(rank, size, local_rank, local_size, device, timeout, host_group)
+    stop_watching()
     dist.barrier(host_group)
     dist.destroy_process_group()
-
-
-def _claim_report(store: dist.Store) -> bool:
-    """Only the first error is the cause. Later ones repeat it, or say that a peer has gone."""
-    try:
-        return store.add("errors", 1) == 1
-    except dist.DistError:
-        return True
-
-
-def _await_report(store: dist.Store, is_reporter: bool) -> None:
-    """torchrun ends all ranks once one exits, so none may exit before the message is out."""
-    with suppress(dist.DistError):
-        if is_reporter:
-            store.set("reported", "")
-        store.wait(["reported"], timedelta(seconds=10))

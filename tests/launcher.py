@@ -43,14 +43,22 @@ class Result:
         return self.output[self.output.index("error: ") :]
 
 
-def launch(script, *args, processes=1, probe=None, check=True, timeout=300, device="cpu"):
+def launch(script, *args, processes=1, nodes=1, probe=None, meanwhile=None, check=True, timeout=300):
+    """`processes` are over all `nodes`. `meanwhile` is given the running ranks."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     with tempfile.NamedTemporaryFile("r") as log:
-        settings = (processes, store.port, log.name, script, [str(arg) for arg in args], probe, device)
+        settings = (processes, store.port, log.name, script, [str(arg) for arg in args], probe, nodes)
         ranks = [SERVER.Process(target=_run_rank, args=(rank, *settings)) for rank in range(processes)]
         for rank in ranks:
             rank.start()
         deadline = time.monotonic() + timeout
+        try:
+            if meanwhile:
+                meanwhile(ranks)
+        except BaseException:
+            for rank in ranks:
+                rank.kill()
+            raise
         for rank in ranks:
             rank.join(max(0, deadline - time.monotonic()))
         hung = [rank for rank in ranks if rank.is_alive()]
@@ -62,14 +70,15 @@ def launch(script, *args, processes=1, probe=None, check=True, timeout=300, devi
     return result
 
 
-def _run_rank(rank, size, port, log, script, args, probe, device):
+def _run_rank(rank, size, port, log, script, args, probe, nodes):
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), GROUP_WORLD_SIZE=str(nodes))
+    node, local_rank = divmod(rank, size // nodes)
+    os.environ.update(GROUP_RANK=str(node), LOCAL_RANK=str(local_rank), LOCAL_WORLD_SIZE=str(size // nodes))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
-    if device == "cpu":
-        torch.accelerator.current_accelerator = lambda check_available=False: None
+    torch.accelerator.current_accelerator = lambda check_available=False: None
     torch.set_num_threads(1)
     if probe:
         probe()
@@ -81,10 +90,25 @@ def _run_rank(rank, size, port, log, script, args, probe, device):
         runpy.run_module(script, run_name="__main__", alter_sys=True)
 
 
-def python(*args, check=True):
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.005)
+
+
+def python(*args, check=True, **environment):
     """A fresh interpreter, as a user starts one."""
     command = [sys.executable, *map(str, args)]
-    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900)
+    done = subprocess.run(
+        command,
+        cwd=ROOT,
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=900,
+    )
     assert not (check and done.returncode), done.stdout
     return Result([done.returncode], done.stdout)
 

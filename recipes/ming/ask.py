@@ -13,8 +13,9 @@ import tyro
 from common.attention import KeyValueCache
 from common.errors import UserError, exit_on_user_error
 from common.flags import Precision, compute_dtype, parse_flags
+from common.hub import find_folder
 from common.loader import to_device
-from common.model_folder import ModelFolder, find_folder
+from common.model_folder import ModelFolder
 from common.sharding import allocate, set_storage_dtypes
 from common.weights import load_weights, match_layout
 from common.world import pick_device

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from common.attention import sample_boundaries
@@ -22,7 +23,8 @@ class Batch(NamedTuple):
     lengths: list[int]  # of the real samples; none in a pass that only keeps other ranks company
 
 
-def pack(samples: list[Sample], chat: ChatFormat, run_tower: bool) -> Batch:
+def pack(samples: list[Sample], chat: ChatFormat, run_tower: bool, pictures: list[Image] | None = None) -> Batch:
+    """`pictures` are the samples' own, if they have been decoded already."""
     filler = Sample([chat.end_of_turn_id] * 2, [False] * 2, [])
     rows = samples or [filler]
     input_ids = torch.tensor([id_ for sample in rows for id_ in sample.ids])
@@ -33,7 +35,7 @@ def pack(samples: list[Sample], chat: ChatFormat, run_tower: bool) -> Batch:
     images = None
     paths = [path for sample in samples for path in sample.images]
     if paths or run_tower:
-        images, vectors = chat.tower_inputs([load_image(path, chat.upright) for path in paths])
+        images, vectors = chat.tower_inputs(pictures or [load_image(path, chat.upright) for path in paths])
         if paths and vectors != len(image_positions):
             raise UserError(
                 f"{', '.join(map(str, paths))}: the processor made {vectors} image tokens where the text has "

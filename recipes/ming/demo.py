@@ -64,19 +64,7 @@ TOWER = {
 
 def prepare(cfg: Flags) -> Flags:
     """Write the model and the data under --save, and point the flags that were left unset at them."""
-    folder = make_demo_folder(cfg.save)
-    if not (folder / "val.json").exists():  # written last
-        texts = [*QUESTIONS, *COLOURS, *SHAPES, *CORNERS]
-        tokenizer = train_tokenizer(texts, size=400)
-        decoder = {**DECODER, "vocab_size": tokenizer.get_vocab_size()}
-        write_settings(folder / "model", tokenizer, decoder, TOWER, {"min_pixels": SIDE**2})
-        write_random_weights(folder / "model")
-        (folder / "images").mkdir(exist_ok=True)
-        generator = random.Random(0)
-        training = [_several_turns(generator, folder, f"train-{n}") for n in range(TRAINING_PICTURES)]
-        (folder / "train.jsonl").write_text("".join(json.dumps(record) + "\n" for record in training))
-        held_out = [_draw(generator, folder, f"val-{n}") for n in range(HELD_OUT_PICTURES)]
-        write_json(folder / "val.json", [_record(image, [turn]) for image, turns in held_out for turn in turns])
+    folder = make_demo_folder(cfg.save, _write_model_and_data)
     return replace(
         cfg,
         load=cfg.load or str(folder / "model"),
@@ -98,6 +86,20 @@ def exact_answers(model: Path, records: Path) -> float:
     conversations = [parse_conversation(record.value, [records.parent]) for record in read_records(records)]
     right = [answerer.answer(one, max_new_tokens=4) == one.turns[-1].answer for one in conversations]
     return sum(right) / len(right)
+
+
+def _write_model_and_data(folder: Path) -> None:
+    tokenizer = train_tokenizer([*QUESTIONS, *COLOURS, *SHAPES, *CORNERS], size=400)
+    decoder = {**DECODER, "vocab_size": tokenizer.get_vocab_size()}
+    write_settings(folder / "model", tokenizer, decoder, TOWER, {"min_pixels": SIDE**2})
+    write_random_weights(folder / "model")
+
+    (folder / "images").mkdir()
+    generator = random.Random(0)
+    training = [_several_turns(generator, folder, f"train-{n}") for n in range(TRAINING_PICTURES)]
+    (folder / "train.jsonl").write_text("".join(json.dumps(record) + "\n" for record in training))
+    held_out = [_draw(generator, folder, f"val-{n}") for n in range(HELD_OUT_PICTURES)]
+    write_json(folder / "val.json", [_record(image, [turn]) for image, turns in held_out for turn in turns])
 
 
 def _several_turns(generator: random.Random, folder: Path, name: str) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def _grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """The rows of x up to ends[e], from the end before, times weight[e] transposed."""
     is_aligned = all(width * x.element_size() % 16 == 0 for width in weight.shape[1:])
     is_traceable = x.dtype == torch.bfloat16 or not torch.compiler.is_compiling()
-    if is_aligned and is_traceable and x.device.type != "npu":
+    if is_aligned and is_traceable and x.device.type != "npu":  # torch_npu has no grouped backward
         return F.grouped_mm(x, weight.mT, offs=ends)
     return _linear_by_expert(x, weight, ends)
 

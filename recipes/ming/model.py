@@ -1,7 +1,7 @@
 """The root module: pictures into the embeddings, the decoder's layers, the head at the targets."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -116,7 +116,7 @@ class VisionLanguageModel(nn.Module, ABC):
         kinds = [kind for kind in ("shared_experts", "experts", "norm") if kind in module]
         return kinds[0] if kinds else module.rpartition(".")[2]
 
-    def choose_what_trains(self, parts: Mapping[str, float], cfg: CommonFlags) -> None:
+    def choose_what_trains(self, parts: Container[str], cfg: CommonFlags) -> None:
         """With LoRA, `llm` means adapters on attention and on the MLP that every token passes."""
         if cfg.lora_rank:
             in_layers = set(self.parts.layers.modules())

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from common.errors import UserError
-from common.flags import parse_flags
+from common.flags import parse_duration, parse_flags
 from train_ming_fsdp import Config
 
 
@@ -32,6 +32,11 @@ def test_parts_and_their_rates():
     assert parse("--lr 1e-3 --train llm,vision,projector=1e-4").rates() == expected
 
 
+def test_durations():
+    texts = ["90", "90s", "45m", "3.5h", "2d", "3:50:00", "1-00:00:05"]
+    assert [parse_duration(text) for text in texts] == [90, 90, 2700, 12600, 172800, 13800, 86405]
+
+
 def test_a_tilde_is_the_home_folder():
     assert parse("--val-path=~/v.json").val_path == Path.home() / "v.json"
 
@@ -52,6 +57,9 @@ def test_other_flags_still_apply_to_a_demo():
         ("--train tower", "not 'tower'"),
         ("--train llm=fast", "not 'llm=fast'"),
         ("--train vision --lora-rank 8", "must include llm"),
+        ("--time-limit soon", "such as 90s"),
+        ("--keep-best val_loss", "needs --val-path"),
+        ("--keep-best accuracy --val-path v", "takes val_loss"),
         ("--recompute=maybe", "true or false"),
         ("--global-bach-size 3", "--global-batch-size"),
     ],

@@ -20,6 +20,17 @@ def test_each_epoch_has_every_sample_once_whatever_was_asked_before(samples, bat
     assert {step: other.of_step(step) for step in random.sample(steps, len(steps))} == taken
 
 
+@given(st.integers(1, 30), st.integers(1, 40), st.integers(1, 40), st.integers(0, 50))
+def test_the_stream_goes_on_from_any_step_with_any_batch_size(samples, batch_size, later_batch_size, step):
+    order = SampleOrder(samples, batch_size, 7, True)
+    later = SampleOrder(samples, later_batch_size, 7, True, start=(step, order.taken(step)))
+    expected, found = ([one for n in range(1, 70) for one in o.of_step(step + n)] for o in (order, later))
+    assert found[:69] == expected[:69]
+    assert later.taken(step + 69) == order.taken(step) + len(found)
+    same, flags = SampleOrder(samples, batch_size, 7, True, start=(step, order.taken(step))), CommonFlags(epochs=60.5)
+    assert count_steps(flags, same) == count_steps(flags, order)
+
+
 def test_epochs_and_seeds_differ_unless_told_not_to_shuffle():
     first, second = SampleOrder(20, 20, 0, True), SampleOrder(20, 20, 1, True)
     assert len({tuple(order.of_step(step)) for order in (first, second) for step in (1, 2)}) == 4

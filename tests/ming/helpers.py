@@ -10,6 +10,7 @@ from common.sharding import allocate, set_storage_dtypes
 from common.weights import load_weights, match_layout
 from recipes.ming.conversation import parse_conversation
 from recipes.ming.families import build_model
+from recipes.ming.random_model import train_tokenizer, write_random_weights, write_settings
 from tests.launcher import ROOT, launch
 
 SCRIPT = "train_ming_fsdp.py"
@@ -97,4 +98,15 @@ def edited_model(folder, edit_weights=None, edit_config=None, source=MODEL, dtyp
             edit(target)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_aligned_model(folder):
+    """A random Ming whose widths, unlike the reference model's, suit grouped_mm in bf16."""
+    sizes = {"vocab_size": 304, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"num_key_value_heads": 1, "num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+    tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 40, "num_heads": 2, "out_hidden_size": 56}
+    tower |= {"window_size": 56, "fullatt_block_indexes": [1]}
+    write_settings(folder, train_tokenizer([], 300), sizes, tower, {"min_pixels": 6272, "max_pixels": 18816})
+    write_random_weights(folder)
     return folder

@@ -103,7 +103,6 @@ def test_fit(size, expected):
         (record("Q", "\ud83d"), "half of a Unicode character"),
         (record("Q", "A", images=["images/a.png"]), "0 <image>, but it lists 1"),
         (record("Q", "<image>", images=["images/a.png"]), "only in the user's"),
-        (record("<image>", "A", images=["images/z.png"]), "z.png does not exist"),
         (record("<image>", "A", images=[3]), "list of paths"),
         ({**record("Q", "A"), "video": "a.mp4"}, "text and pictures only"),
     ],
@@ -123,16 +122,16 @@ def test_all_bad_records_are_listed_once_before_training(tmp_path):
 
 
 def _log_decoding(file):
-    import recipes.ming.batch
+    import recipes.ming.data
 
-    load_image, trainer = recipes.ming.batch.load_image, os.getpid()
+    load_image, trainer = recipes.ming.data.load_image, os.getpid()
 
     def logged(path, upright):
         with file.open("a") as log:
             print(path.name, "trainer" if os.getpid() == trainer else "worker", file=log)
         return load_image(path, upright)
 
-    recipes.ming.batch.load_image = logged
+    recipes.ming.data.load_image = logged
 
 
 def test_only_the_needed_pictures_are_decoded_and_in_workers(tmp_path):

@@ -14,23 +14,14 @@ from recipes.ming.batch import pack
 from recipes.ming.experts import count_choices, expert_load, routed_experts
 from recipes.ming.families import build_model
 from recipes.ming.flops import FlopCounter
-from recipes.ming.random_model import train_tokenizer, write_random_weights, write_settings
 from tests.launcher import metrics
-from tests.ming.helpers import EVERYTHING, RECORDS, encode, load, record, train, write_records
+from tests.ming.helpers import EVERYTHING, RECORDS, encode, load, record, train, write_aligned_model, write_records
 from tests.varlen_stand_in import varlen_on_cpu
 
 
 @pytest.fixture(scope="module")
 def aligned_ming(tmp_path_factory):
-    """Unlike the reference model's, its widths suit grouped_mm in bf16."""
-    folder = tmp_path_factory.mktemp("aligned")
-    sizes = {"vocab_size": 304, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
-    sizes |= {"num_key_value_heads": 1, "num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
-    tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 40, "num_heads": 2, "out_hidden_size": 56}
-    tower |= {"window_size": 56, "fullatt_block_indexes": [1]}
-    write_settings(folder, train_tokenizer([], 300), sizes, tower, {"min_pixels": 6272, "max_pixels": 18816})
-    write_random_weights(folder)
-    return folder
+    return write_aligned_model(tmp_path_factory.mktemp("aligned"))
 
 
 @pytest.mark.parametrize(("width", "inner"), [(16, 8), (7, 5)], ids=["grouped", "fallback"])
@@ -85,7 +76,7 @@ def _take_the_cuda_path(file):
     from torch._dynamo.backends.debugging import aot_eager
 
     import common.attention
-    import common.sharding
+    import common.tuning
 
     graphs = []  # for each one, the step that compiled it
 
@@ -95,7 +86,7 @@ def _take_the_cuda_path(file):
         return aot_eager(graph, inputs)
 
     common.attention.has_varlen_kernel = lambda query: True
-    common.sharding.should_compile = lambda cfg, device: True
+    common.tuning.should_compile = lambda cfg, device: True
     torch.compile = partial(torch.compile, backend=backend, fullgraph=True)
 
 

@@ -1,0 +1,170 @@
+"""Saving and restoring what trains, through torch.distributed.checkpoint, on any number of ranks."""
+
+import math
+import shutil
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.distributed.checkpoint.api import CheckpointException
+
+from common.checkpoint_folder import Checkpoint, best_of, commit, hidden_name, merit, prune, survey
+from common.errors import UserError, list_problems
+from common.files import flush_to_disk
+from common.room import can_save_in_background
+from common.run import Run
+from common.sharding import reshard
+from common.world import HOST_TIMEOUT
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+READ_BYTES = 2**30
+
+
+class Checkpoints:
+    """Entering restores the run's starting checkpoint, if any; leaving waits for the last save."""
+
+    def __init__(self, run: Run, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self.run, self.cfg, self.world, self.model, self.optimizer = run, run.cfg, run.world, model, optimizer
+        self.folder = run.folder / "checkpoints"
+        self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        step_device = self.world.device if optimizer.defaults["fused"] else "cpu"
+        for parameter in self.trained.values():  # AdamW would make these in its first step, too late to load into
+            moments = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
+            optimizer.state[parameter] = {"step": torch.zeros((), device=step_device), **moments}
+
+        self.in_background = can_save_in_background(list(self.trained.values()), self.world)
+        # On a group that training also uses, the background thread's collectives would cross the loop's.
+        self.group: Any = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
+        self.thread = ThreadPoolExecutor(1)
+        self.in_flight: Future[None] | None = None
+        self.last_save, self.blocked_seconds = time.monotonic(), 0.0
+        best = self.world.on_main(lambda: best_of(survey(self.folder)[0], self.cfg.keep_best))
+        self.best_merit = merit(best.state["scores"] if best else {}, self.cfg.keep_best)
+
+    def __enter__(self) -> Self:
+        if self.run.start is not None:
+            self.restore(self.run.start)
+            self.world.print(f"Resuming after step {self.run.start.step}, from {self.run.start.path}")
+        self.world.barrier()  # a rank with a slow disk may still be reading its weights
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+        if error is None or isinstance(error, UserError):  # after a crash, peers may never finish the save
+            self.wait()
+
+    def is_due(self, step: int, scores: dict[str, float]) -> bool:
+        """After the last step, at a best validation, and by --save-every and --save-minutes. A collective."""
+        if self.in_flight is not None and self.in_flight.done():
+            self.wait()  # raises now if that save failed
+        if step == self.run.total_steps or merit(scores, self.cfg.keep_best) > self.best_merit:
+            return True
+        if self.run.bad_steps.in_a_row:  # the weights may be to blame, and must not displace good ones
+            return False
+        is_late = 0 < self.cfg.save_minutes * 60 <= time.monotonic() - self.last_save
+        return bool(self.world.sum(is_late) or (self.cfg.save_every and step % self.cfg.save_every == 0))
+
+    def save(self, step: int, scores: dict[str, float]) -> None:
+        """Returns once the state is copied, or written where there is no room for a copy. A collective."""
+        started = time.monotonic()
+        self.wait()  # one save in flight, so one copy in host memory
+        reshard(self.model)
+        partial = self.world.on_main(lambda: hidden_name(self.folder, step))
+        adam_steps = torch.stack([self.optimizer.state[p]["step"] for p in self.trained.values()]).int().tolist()
+        state = self.run.state_after(step) | {
+            "scores": {key: score for key, score in scores.items() if math.isfinite(score)},
+            "trained": {
+                name: {"shape": list(parameter.shape), "adam_steps": count}
+                for (name, parameter), count in zip(self.trained.items(), adam_steps, strict=True)
+            },
+        }
+        # With one file a rank, a blocking save too would collect all its tensors in host memory.
+        is_copied = self.in_background or self.world.device.type == "cpu"
+        writer = dcp.FileSystemWriter(partial, single_file_per_rank=is_copied)
+        tensors = self._tensors(list(self.trained))
+        if self.in_background:
+            writing: Any = dcp.async_save(tensors, storage_writer=writer, process_group=self.group)
+            self.in_flight = self.thread.submit(self._complete, writing.result, partial, state)
+        else:
+            self._complete(lambda: dcp.save(tensors, storage_writer=writer, process_group=self.group), partial, state)
+        self.best_merit = max(self.best_merit, merit(scores, self.cfg.keep_best))
+        self.last_save = time.monotonic()
+        self.blocked_seconds += self.last_save - started
+
+    def wait(self) -> None:
+        in_flight, self.in_flight = self.in_flight, None
+        if in_flight is not None:
+            in_flight.result()
+
+    def take_metrics(self) -> dict[str, float]:
+        """How long saving has held the loop up since the last call."""
+        seconds, self.blocked_seconds = self.blocked_seconds, 0.0
+        return {"save_s": seconds}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Parameters that train now but did not then keep their loaded weights and fresh moments."""
+        saved = checkpoint.state["trained"]
+        shapes = {name: list(parameter.shape) for name, parameter in self.trained.items()}
+        if strays := [name for name, about in saved.items() if shapes.get(name) != about["shape"]]:
+            heading = (
+                f"{checkpoint.path} trained weights that this run lacks or freezes. Match its LoRA rank and parts:"
+            )
+            raise UserError(list_problems(heading, strays))
+        reshard(self.model)
+        _load(self._tensors(list(saved)), checkpoint, process_group=self.group)
+        for name, about in saved.items():
+            self.optimizer.state[self.trained[name]]["step"].fill_(about["adam_steps"])
+
+    def _tensors(self, names: list[str]) -> dict[str, Tensor]:
+        tensors = {f"weight/{name}": self.trained[name].detach() for name in names}
+        return tensors | {f"{m}/{name}": self.optimizer.state[self.trained[name]][m] for name in names for m in MOMENTS}
+
+    def _complete(self, write: Callable[[], Any], partial: Path, state: dict[str, Any]) -> None:
+        try:
+            write()
+        except CheckpointException as error:  # raised on every rank, whichever one failed
+            free = shutil.disk_usage(self.run.folder).free
+            shutil.rmtree(partial, ignore_errors=True)
+            raise UserError(
+                f"cannot write the checkpoint of step {state['step']} in {self.folder} ({_cause(error)}). "
+                f"Is the disk or your quota full? {free / 2**30:.1f} GiB were free. "
+                "Earlier checkpoints are untouched: make room and run the same command again."
+            ) from None
+        if self.world.is_main:
+            flush_to_disk(self.run.folder / "metrics.jsonl")  # a resumed run counts on these rows
+            commit(partial, state)
+            prune(self.folder, self.cfg.keep_last, self.cfg.keep_best)
+        dist.barrier(self.group)  # no rank may exit, and so end the others, before the rename
+
+
+def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+    """Each trained parameter, whole, in a single process. Every load reads the metadata, so they go in groups."""
+    shapes = {name: about["shape"] for name, about in checkpoint.state["trained"].items()}
+    group: dict[str, Tensor] = {}
+    for number, (name, shape) in enumerate(shapes.items(), 1):
+        group[f"weight/{name}"] = torch.empty(shape)
+        if number == len(shapes) or sum(tensor.nbytes for tensor in group.values()) > READ_BYTES:
+            with warnings.catch_warnings(action="ignore"):  # that torch.distributed is not in use
+                _load(group, checkpoint, no_dist=True)
+            yield from ((key.removeprefix("weight/"), group.pop(key)) for key in list(group))
+
+
+def _load(tensors: dict[str, Tensor], checkpoint: Checkpoint, **options: Any) -> None:
+    try:
+        dcp.load(tensors, storage_reader=dcp.FileSystemReader(checkpoint.path), **options)
+    except CheckpointException as error:
+        raise UserError(
+            f"cannot read the checkpoint {checkpoint.path} ({_cause(error)}). Move it away to use the one before."
+        ) from None
+
+
+def _cause(error: CheckpointException) -> str:
+    rank, (cause, _) = next(iter(error.failures.items()))
+    return f"rank {rank}: {str(cause).partition(chr(10))[0][:200]}"

@@ -1,0 +1,37 @@
+"""Finding a model by its folder or its hub id, with one download for the whole job."""
+
+import re
+from pathlib import Path
+
+from common.errors import UserError
+from common.world import World
+
+# The same weights in other formats. They are not downloaded, and in an export they would be stale.
+OTHER_WEIGHT_FORMATS = ["onnx", "onnx/*", "*.gguf", "pytorch_model*.bin", "pytorch_model.bin.index.json"]
+
+
+def find_folder(name: str, flag: str = "--load") -> Path:
+    """A local folder as it is; a hub id through the hub's cache, which also serves a node that is offline."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.is_dir():
+        raise UserError(f"{flag} {name}: no such folder. Give a model's folder or a hub id.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, ignore_patterns=OTHER_WEIGHT_FORMATS))
+    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{flag} {name}: no such folder, and the hub did not give it ({cause}). "
+            "For a node without a network, run --check first on one that has it and shares HF_HOME."
+        ) from None
+
+
+def find_folder_once(name: str, world: World, flag: str = "--load") -> Path:
+    """Rank 0 downloads. Only a node that cannot see its cache downloads too, once. A collective."""
+    path = world.on_main(lambda: find_folder(name, flag))
+    if world.local_rank == 0 and not path.is_dir():
+        path = find_folder(name, flag)
+    return world.gather(path)[world.rank - world.local_rank]

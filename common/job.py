@@ -1,0 +1,128 @@
+"""How a job ends: one error message, every rank out promptly, and a word for the batch script."""
+
+import errno
+import multiprocessing
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Literal, NamedTuple, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from common.errors import UserError
+
+# launch/slurm.sbatch names a folder here. It makes `stop` in it; we write `outcome`.
+JOB_FOLDER = "PLAINLOOP_JOB_FOLDER"
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+OUT_OF_MEMORY = (
+    "out of memory. In this order: lower --micro-batch-tokens, add --recompute, use shorter samples or "
+    "more devices, or train with --lora-rank. The first two leave the results as they are, so the same "
+    "--save resumes. --dry-run tries the heaviest step."
+)
+
+_FIRST_PARENT = os.getppid()
+_job_is_over = threading.Event()
+
+
+class Meeting(NamedTuple):
+    store: dist.Store
+    rank: int
+    size: int
+
+
+@cache
+def meet() -> Meeting:
+    """torchrun's key-value store, which works before the process group exists and after it breaks."""
+    if "RANK" not in os.environ:
+        return Meeting(dist.HashStore(), 0, 1)
+    store, rank, size = next(dist.rendezvous("env://"))
+    # torchrun keeps its store across restarts, with the keys of earlier attempts in it.
+    return Meeting(dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store), rank, size)
+
+
+@contextmanager
+def errors_end_the_job() -> Iterator[None]:
+    """The first error on any rank is printed once on each node, and all ranks exit with status 1."""
+    if meet().size > 1:
+        threading.Thread(target=_watch_for_failure, daemon=True).start()
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        _fail(_describe(error))
+
+
+def stop_watching() -> None:
+    """Call this before the last barrier, after which peers and their launchers may rightly be gone."""
+    _job_is_over.set()
+
+
+def launcher_has_gone() -> bool:
+    """USR1 kills a torchrun that was not told to forward it, and leaves its ranks running."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != _FIRST_PARENT
+
+
+def stop_file_exists() -> bool:
+    return JOB_FOLDER in os.environ and Path(os.environ[JOB_FOLDER], "stop").exists()
+
+
+def record_outcome(outcome: Literal["finished", "interrupted", "failed"]) -> None:
+    """A signalled torchrun exits with 1 whatever its workers did, so its status cannot tell."""
+    if JOB_FOLDER in os.environ:
+        with suppress(OSError):
+            Path(os.environ[JOB_FOLDER], "outcome").write_text(outcome)
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, UserError):
+        return f"error: {error}"
+    if isinstance(error, KeyboardInterrupt):
+        return "error: interrupted."
+    if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+        return f"error: cannot write to the disk: {error.strerror}. Free some space and run the same command again."
+    symptoms = ("out of memory", "can't allocate memory")  # the NPU's and the CPU's words
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(words in str(error) for words in symptoms):
+        return f"error: rank {meet().rank} is {OUT_OF_MEMORY}\n{str(error).partition('. GPU')[0][:200]}"
+    return f"Rank {meet().rank} on {socket.gethostname()} failed.\n{''.join(traceback.format_exception(error))}"
+
+
+def _fail(message: str) -> NoReturn:
+    """Only the first error is the cause. Later ones repeat it, or say that a peer has gone."""
+    store, node = meet().store, os.environ.get("GROUP_RANK", "0")
+    try:
+        message = store.compare_set("error", "", message).decode()
+        if store.add(f"printing-{node}", 1) == 1:
+            _print_failure(message)
+            store.set(f"printed-{node}", "")
+            time.sleep(0 if os.environ.get("GROUP_WORLD_SIZE", "1") == "1" else 2)  # other nodes are to read it
+        # torchrun ends all of a node's ranks once one exits, so none may exit before the message is out.
+        deadline = time.monotonic() + 10
+        while not store.check([f"printed-{node}"]) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    except dist.DistError:
+        _print_failure(message)
+    for worker in multiprocessing.active_children():
+        worker.kill()
+    os._exit(1)  # an orderly exit would wait for collectives that can never finish
+
+
+def _print_failure(message: str) -> None:
+    record_outcome("failed")
+    with suppress(OSError):  # the log may be on the disk that is full
+        sys.stdout.flush()
+        print(message, file=sys.stderr, flush=True)
+
+
+def _watch_for_failure() -> None:
+    """A rank that waits in a collective would otherwise sit there until the timeout."""
+    with suppress(dist.DistError):  # the store goes with its launcher, and the loop then stops by itself
+        while not (_job_is_over.wait(0.5) or launcher_has_gone()):
+            if meet().store.check(["error"]):
+                _fail("another rank failed.")

@@ -1,0 +1,158 @@
+"""Where a run stands when a job starts: fresh, resumed, branched or finished."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from common.checkpoint_folder import Checkpoint, newest_whole, open_checkpoint
+from common.errors import UserError
+from common.faults import BadSteps
+from common.flags import CommonFlags
+from common.job import record_outcome
+from common.loader import Samples
+from common.lock import lock_folder, require_shared
+from common.order import SampleOrder, count_steps, make_order
+from common.run_folder import check_save_folder, describe_run, has_finished, mark_finished, record_run
+from common.world import World
+
+Flags = TypeVar("Flags", bound=CommonFlags)
+
+DATA, MODEL = "training data", "base model"  # the fingerprints that every recipe gives
+REHEARSAL_STEPS = 3  # the first compiles; the last is timed
+TOKENS_TO_HIDE_COMMUNICATION = 4096  # per rank and step; a rule of thumb for 8 GPUs on NVLink
+
+
+@dataclass
+class Run:
+    cfg: CommonFlags
+    world: World
+    data: Samples[Any]
+    record: dict[str, Any]  # run.json
+    start: Checkpoint | None
+    order: SampleOrder
+    total_steps: int
+
+    @property
+    def folder(self) -> Path:
+        return self.cfg.save
+
+    @property
+    def steps(self) -> range:
+        """Those still to do."""
+        return range(self.start.step + 1 if self.start else 1, self.total_steps + 1)
+
+    @cached_property
+    def bad_steps(self) -> BadSteps:
+        return BadSteps(self.cfg, lambda step: [self.data.place(one) for one in self.order.of_step(step)], self.world)
+
+    def should_validate(self, step: int) -> bool:
+        return step == self.total_steps or bool(self.cfg.eval_every and step % self.cfg.eval_every == 0)
+
+    def state_after(self, step: int) -> dict[str, Any]:
+        """What a checkpoint holds besides tensors. No generator's state: each step seeds its own draws."""
+        taken, bad = self.order.taken(step), dict(self.data.bad.problems)
+        return {"step": step, "samples_taken": taken, "bad_samples": bad, "run": self.record}
+
+    def pause(self, step: int, reason: str) -> None:
+        """Call this once the step's checkpoint is whole."""
+        self.world.print(f"Stopped after step {step} on {reason}. The same command resumes from there.")
+        self.world.on_main(lambda: record_outcome("finished" if reason == "--stop-after" else "interrupted"))
+
+    def finish(self) -> None:
+        self.world.on_main(lambda: mark_finished(self.folder))
+        self.world.on_main(lambda: record_outcome("finished"))
+
+
+class _SameStep(SampleOrder):
+    """For --dry-run: the run's heaviest step, again and again."""
+
+    def __init__(self, order: SampleOrder, steps: int, data: Samples[Any]) -> None:
+        super().__init__(order.samples, order.batch_size, order.seed, order.shuffle)
+        batches = (order.of_step(step) for step in range(1, min(steps, 10 * order.steps_per_epoch) + 1))
+        self.heaviest = max(batches, key=lambda samples: sum(data.lengths[sample] for sample in samples))
+
+    def of_step(self, step: int) -> list[int]:
+        return self.heaviest
+
+
+@contextmanager
+def checked_save_folder(cfg: Flags, world: World) -> Iterator[Flags]:
+    """Refuse a --save that is not ours. A --dry-run gets a folder on the same disk, which goes afterwards."""
+    if cfg.save is not None:
+        world.on_main(lambda: check_save_folder(cfg.save, cfg.load))
+    if not cfg.dry_run:
+        yield cfg
+        return
+    wanted = (cfg.save or Path()).absolute()
+    parent = next(folder for folder in (wanted, *wanted.parents) if folder.exists())
+    scratch = Path(world.on_main(lambda: tempfile.mkdtemp(prefix=".dry-run-", dir=parent)))
+    try:
+        unwanted = {"resume_from": None, "stop_after": None, "time_limit": None, "report_to": ()}
+        yield replace(cfg, save=scratch, save_every=0, save_minutes=0, eval_every=0, **unwanted)  # type: ignore[arg-type]
+        world.barrier()
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def open_run(cfg: CommonFlags, world: World, data: Samples[Any], fingerprints: Mapping[str, str]) -> Run | None:
+    """Lock the run folder and find where to go on from. None if there is nothing to do. A collective."""
+    fingerprints = {**fingerprints, "number of samples that fit": str(len(data.lengths))}
+    record = world.on_main(lambda: describe_run(cfg, fingerprints))
+    world.on_main(lambda: lock_folder(cfg.save))
+    if world.on_main(lambda: has_finished(cfg.save, record, cfg.leave_results_alone)):
+        world.print(f"The run in {cfg.save} has already finished. Nothing was changed.")
+        return None
+    require_shared(cfg.save, world)
+
+    start = world.on_main(lambda: newest_whole(cfg.save / "checkpoints") or _branch_point(cfg, fingerprints))
+    position = (0, 0)
+    if start is not None:
+        earlier = start.state["run"]["fingerprints"]
+        is_same_data = all(earlier.get(name) == value for name, value in fingerprints.items())
+        position = (start.step, start.state["samples_taken"] if is_same_data else 0)
+        if is_same_data:
+            data.bad.problems |= {int(sample): text for sample, text in start.state["bad_samples"].items()}
+        else:
+            world.print("The data is not the checkpoint's, so it is read from its beginning.")
+    order = make_order(cfg, len(data.lengths), position)
+    total_steps = count_steps(cfg, order)
+    if total_steps < position[0]:
+        raise UserError(
+            f"the checkpoint is at step {position[0]}, past --train-iters, which counts from the run's start."
+        )
+    if cfg.stop_after and cfg.stop_after <= position[0] and cfg.stop_after < total_steps:
+        world.print(f"The run is already at step {position[0]}. Raise --stop-after, or leave it out, to go on.")
+        return None
+    if cfg.dry_run:
+        order, total_steps = _SameStep(order, total_steps, data), REHEARSAL_STEPS
+
+    _warn_of_idle_ranks(cfg, world, data)
+    record = world.on_main(lambda: record_run(cfg.save, record, position[0]))
+    return Run(cfg, world, data, record, start, order, total_steps)
+
+
+def _branch_point(cfg: CommonFlags, fingerprints: Mapping[str, str]) -> Checkpoint | None:
+    if cfg.resume_from is None:
+        return None
+    checkpoint = open_checkpoint(cfg.resume_from)
+    if checkpoint.state["run"]["fingerprints"][MODEL] != fingerprints[MODEL]:
+        base = checkpoint.state["run"]["flags"]["load"]
+        raise UserError(f"--resume-from holds only what trained, so --load must be its base model, {base}.")
+    return checkpoint
+
+
+def _warn_of_idle_ranks(cfg: CommonFlags, world: World, data: Samples[Any]) -> None:
+    samples = min(cfg.global_batch_size, len(data.lengths))
+    tokens_per_rank = samples * sum(data.lengths) / len(data.lengths) / world.size
+    if samples < world.size:
+        world.print(f"warning: {world.size - samples} of {world.size} ranks will sit idle. Raise --global-batch-size.")
+    elif world.size > 1 and world.device.type != "cpu" and tokens_per_rank < TOKENS_TO_HIDE_COMMUNICATION:
+        world.print(
+            f"warning: with {tokens_per_rank:.0f} tokens a rank in each step, devices will mostly wait for "
+            "communication. Raise --global-batch-size."
+        )
