@@ -1,0 +1,56 @@
+#!/usr/bin/env bash
+# Any recipe on any number of nodes. From the repository's root, with its environment active:
+#
+#   sbatch --nodes 2 --gpus-per-node 8 --cpus-per-task 64 --mem 0 --time 4:00:00 \
+#       launch/slurm.sbatch train_ming_fsdp.py --load ... --data-path ... --save ...
+#
+# The job checkpoints and requeues itself when its time runs short or it is preempted. It does not
+# after finishing, failing or being cancelled. LAUNCHER=launch/ascend.sh picks NPUs.
+#
+#SBATCH --job-name=plainloop
+#SBATCH --ntasks-per-node=1
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@600
+set -uo pipefail
+
+launcher=${LAUNCHER:-launch/node.sh}
+if [[ ! -x $launcher ]]; then
+    echo "error: there is no $launcher in $PWD. Submit from the repository's root, or set LAUNCHER." >&2
+    exit 2
+fi
+
+# Rank 0 looks here for `stop`, and leaves `outcome`: finished, interrupted or failed. A file
+# rather than a signal, since a signalled torchrun may kill its workers before they have saved.
+export PLAINLOOP_JOB_FOLDER=$PWD/.plainloop-job-$SLURM_JOB_ID
+rm -rf "$PLAINLOOP_JOB_FOLDER"
+mkdir "$PLAINLOOP_JOB_FOLDER" || exit 1
+trap 'rm -rf "$PLAINLOOP_JOB_FOLDER"' EXIT
+trap 'touch "$PLAINLOOP_JOB_FOLDER/stop"' USR1 TERM
+
+export NODES=$SLURM_JOB_NUM_NODES
+export HEAD=${HEAD:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)}
+export PORT=${PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+export JOB_ID=$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
+
+# Some slurm releases do not hand --cpus-per-task on to srun. The inner shell expands its own variables.
+# shellcheck disable=SC2016
+srun --kill-on-bad-exit ${SLURM_CPUS_PER_TASK:+--cpus-per-task "$SLURM_CPUS_PER_TASK"} \
+    bash -c 'IS_HEAD=$((SLURM_NODEID == 0)) exec "$@"' bash "$launcher" "$@" &
+step=$!
+until wait "$step"; status=$?; ! kill -0 "$step" 2>/dev/null; do :; done # a trapped signal ends `wait` early
+
+outcome=$(cat "$PLAINLOOP_JOB_FOLDER/outcome" 2>/dev/null)
+job=$(scontrol show job "$SLURM_JOB_ID")
+if [[ $outcome == finished ]]; then
+    exit 0
+elif [[ $outcome == failed ]]; then
+    exit 1
+elif [[ $job == *Reason=TimeLimit* ]] || [[ $outcome == interrupted && $job == *JobState=RUNNING* ]]; then
+    # A cancelled job is no longer RUNNING, and neither is one that slurm is requeueing by itself.
+    echo "Requeueing job $SLURM_JOB_ID."
+    rm -rf "$PLAINLOOP_JOB_FOLDER"
+    scontrol requeue "$SLURM_JOB_ID"
+else
+    exit "$status"
+fi
