@@ -1,0 +1,48 @@
+"""One small job for each recipe. A recipe joins every test in tests/cluster by adding itself to CASES."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.launcher import launch
+from tests.ming import helpers as ming
+
+SAMPLES, BATCH = 10, 4  # so an epoch is three steps, the last one short
+
+
+@dataclass
+class Job:
+    script: str
+    export_tool: str
+    model: Path  # stored in float32, so that an export shows every bit
+    data: Path
+    media: list  # one file for each sample, all in one folder
+    own_flags: tuple = ()
+
+    def flags(self, save, *more):
+        return [
+            *("--load", self.model, "--data-path", self.data, "--save", save, "--num-workers", 0),
+            *("--global-batch-size", BATCH, "--train-iters", 8, "--lr", 1e-4, "--warmup-ratio", 0.25),
+            *self.own_flags,
+            *more,
+        ]
+
+    def run(self, save, *more, **options):
+        return launch(self.script, *self.flags(save, *more), **options)
+
+
+def ming_job(folder):
+    (folder / "media").mkdir()
+    media = [folder / f"media/{n}.png" for n in range(SAMPLES)]
+    for n, path in enumerate(media):
+        shutil.copyfile(ming.REFERENCE / f"images/{'abcde'[n % 5]}.png", path)
+    records = [
+        ming.record("<image>" + "What? " * (n + 1), f"Picture {n}. " * (n % 3 + 1), images=[f"media/{n}.png"])
+        for n in range(SAMPLES)
+    ]
+    data = ming.write_records(folder / "data.jsonl", records)
+    model = ming.edited_model(folder / "model", source=ming.write_aligned_model(folder / "bf16"))
+    return Job(ming.SCRIPT, "recipes.ming.export", model, data, media, ("--train", "llm", "projector"))
+
+
+CASES = {"ming": ming_job}

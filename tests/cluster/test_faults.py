@@ -1,0 +1,241 @@
+"""Kills, damage, full disks, bad samples, bad steps and errors on one rank."""
+
+import math
+import os
+import resource
+import shutil
+import signal
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from pytest import approx
+
+from tests.cluster.helpers import (
+    after_step,
+    assert_identical,
+    assert_same_run,
+    checkpoint_steps,
+    checkpoint_tensors,
+    history,
+    in_turn,
+    rank,
+    set_constant,
+    signal_self,
+)
+from tests.launcher import metrics, wait_until
+
+DIE = partial(signal_self, signal.SIGKILL)
+
+
+def _die_on(event, pattern, only_rank, nth=1):
+    """Kill a rank just before its nth audited `event` on a path that matches."""
+    seen = []
+
+    def watch(name, arguments):
+        if name == event and rank() == only_rank and Path(str(arguments[0])).match(pattern):
+            seen.append(name)
+            if len(seen) == nth:
+                DIE()
+
+    sys.addaudithook(watch)
+
+
+@pytest.mark.parametrize(
+    ("probe", "left"),
+    [
+        (partial(_die_on, "open", ".step-4-*/*.distcp", 1), [2]),
+        (partial(_die_on, "os.rename", ".step-4-*", 0), [2]),
+        (partial(_die_on, "os.rename", "step-2", 0), [2, 4]),
+        (partial(_die_on, "open", ".export/*.safetensors", 0, 9), [8]),
+        (partial(_die_on, "os.rename", ".export/*", 0, 3), [8]),
+    ],
+    ids=["writing", "committing", "pruning", "exporting", "publishing"],
+)
+def test_a_kill_while_saving_loses_nothing(job, uninterrupted, tmp_path, probe, left):
+    options = ("--save-every", 2, "--keep-last", 1)
+    assert -signal.SIGKILL in job.run(tmp_path, *options, processes=2, probe=probe, check=False).codes
+    assert checkpoint_steps(tmp_path) == left and not (tmp_path / "config.json").exists()
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 9, "lo')
+    assert f"Resuming after step {left[-1]}" in job.run(tmp_path, *options, processes=2).output
+    assert_same_run(tmp_path, uninterrupted)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-8"]
+
+
+@pytest.mark.parametrize("name", ["__1_0.distcp", ".metadata", "state.json"])
+def test_a_damaged_newest_checkpoint_is_named_and_the_one_before_is_used(job, uninterrupted, tmp_path, name):
+    job.run(tmp_path, "--save-every", 2, "--stop-after", 4, processes=2)
+    file = tmp_path / "checkpoints/step-4" / name
+    file.unlink() if name == ".metadata" else os.truncate(file, file.stat().st_size // 2)
+    output = job.run(tmp_path, "--save-every", 2, processes=2).output
+    assert "step-4 is damaged" in output and name in output and "Resuming after step 2" in output
+    assert_same_run(tmp_path, uninterrupted)
+
+
+def test_a_run_whose_only_checkpoint_is_damaged_does_not_start_again_silently(job, tmp_path):
+    job.run(tmp_path, "--stop-after", 2)
+    (tmp_path / "checkpoints/step-2/__0_0.distcp").unlink()
+    assert "no checkpoint is whole" in job.run(tmp_path, check=False).error
+    assert len(metrics(tmp_path)) == 2
+
+
+def _refuse_large_files():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, resource.RLIM_INFINITY))
+
+
+NO_SPARE_MEMORY = partial(set_constant, "common.room", "available_host_memory", int)
+
+
+@pytest.mark.parametrize("probes", [[], [NO_SPARE_MEMORY]], ids=["background", "blocking"])
+def test_a_full_disk_is_a_clear_error_that_keeps_the_last_checkpoint(job, uninterrupted, tmp_path, probes):
+    options = ("--save-every", 2, "--keep-last", 1)
+    output = job.run(tmp_path, *options, "--stop-after", 2, processes=2, probe=partial(in_turn, *probes)).output
+    assert ("pauses for each save" in output) == bool(probes)
+    probe = partial(in_turn, *probes, partial(after_step, _refuse_large_files, [4], only_rank=1))
+    error = job.run(tmp_path, *options, processes=2, probe=probe, check=False).error
+    assert "checkpoint of step 4" in error and "disk or your quota full" in error
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-2"]
+    job.run(tmp_path, *options, processes=2)
+    assert_same_run(tmp_path, uninterrupted)
+
+
+def _report_free_space(size):
+    shutil.disk_usage = lambda path: SimpleNamespace(free=size)
+
+
+def test_too_little_disk_is_found_at_the_start(job, uninterrupted, tmp_path):
+    checkpoint = sum(tensor.nbytes for tensor in checkpoint_tensors(uninterrupted, 1).values())
+    assert "Make room" in job.run(tmp_path, probe=partial(_report_free_space, checkpoint), check=False).error
+    output = job.run(tmp_path, "--stop-after", 1, probe=partial(_report_free_space, 2 * checkpoint)).output
+    assert "A long run will need" in output
+
+
+def _hold_the_commit(folder):
+    """The save of step 2 can end only after step 3 has been trained."""
+    import common.checkpoints
+
+    commit = common.checkpoints.commit
+
+    def commit_later(partial_folder, state):
+        wait_until(lambda: len(metrics(folder)) >= 3, 60)
+        assert len(list(partial_folder.parent.glob(".step-*"))) == 1, "two saves are in flight"
+        commit(partial_folder, state)
+
+    common.checkpoints.commit = commit_later
+
+
+def test_training_goes_on_during_a_save_without_leaking_into_it(job, uninterrupted, tmp_path):
+    job.run(tmp_path, "--save-every", 2, "--keep-last", 0, processes=2, probe=partial(_hold_the_commit, tmp_path))
+    assert_identical(checkpoint_tensors(tmp_path, 2), checkpoint_tensors(uninterrupted, 2))
+
+
+def test_a_second_job_on_one_folder_is_refused(job, uninterrupted, tmp_path):
+    run, go = tmp_path / "run", tmp_path / "go"
+
+    def start_another(ranks):
+        wait_until((run / "checkpoints/step-1").exists)
+        impatient = partial(set_constant, "common.lock", "RELEASED_WITHIN_SECONDS", 0)
+        assert "another job is using" in job.run(run, probe=impatient, check=False).error
+        go.touch()
+
+    probe = partial(after_step, partial(wait_until, go.exists), [3])
+    job.run(run, "--save-every", 1, processes=2, probe=probe, meanwhile=start_another)
+    assert_same_run(run, uninterrupted)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1], ids=lambda number: number.name)
+def test_a_signal_to_one_rank_stops_all_at_the_same_step(job, uninterrupted, tmp_path, number):
+    probe = partial(after_step, partial(signal_self, number), [3], only_rank=1)
+    output = job.run(tmp_path, "--num-workers", 1, processes=2, probe=probe).output
+    assert f"Stopped after step 3 on {number.name}" in output and checkpoint_steps(tmp_path) == [3]
+    assert_identical(checkpoint_tensors(tmp_path, 3), checkpoint_tensors(uninterrupted, 3))
+
+
+def spoil(media):
+    media[1].unlink()
+    media[5].write_bytes(b"")
+    os.truncate(media[2], media[2].stat().st_size // 2)
+    return [media[1], media[5], media[2]]
+
+
+def test_unreadable_media_is_named_counted_and_left_out(own_job, tmp_path):
+    spoilt, one_step = spoil(own_job.media), ("--global-batch-size", 10, "--train-iters", 2)
+    options = (*one_step, "--max-bad-samples", 3, "--val-path", own_job.data, "--num-workers", 1)
+    output = own_job.run(tmp_path / "run", *options, processes=3).output
+    assert [output.count(f"{path}") for path in spoilt] == [2, 2, 2]  # once as training data, once as validation
+    assert [row["bad_samples"] for row in metrics(tmp_path / "run")] == [3, 3]
+
+    lines = own_job.data.read_text().splitlines(keepends=True)
+    own_job.data.write_text(
+        "".join(line for line, path in zip(lines, own_job.media, strict=True) if path not in spoilt)
+    )
+    own_job.run(tmp_path / "clean", *options)
+    assert history(tmp_path / "run") == [approx(row, rel=1e-4) for row in history(tmp_path / "clean")]
+    assert metrics(tmp_path / "run", "val_loss")[0] == approx(metrics(tmp_path / "clean", "val_loss")[0], rel=1e-4)
+
+
+def test_the_budget_holds_across_a_resume_and_a_step_without_samples_is_skipped(own_job, tmp_path):
+    for path in (own_job.media[2], own_job.media[4]):
+        os.truncate(path, path.stat().st_size // 2)
+    run, options = tmp_path / "run", ("--no-shuffle", "--global-batch-size", 1, "--save-every", 1, "--keep-last", 0)
+    own_job.run(run, *options, "--stop-after", 3, processes=2)
+    assert (metrics(run)[2]["loss"], metrics(run)[2]["skipped"]) == (None, "no readable sample")
+    assert_identical(checkpoint_tensors(run, 3), checkpoint_tensors(run, 2))
+    error = own_job.run(run, *options, processes=2, check=False).error
+    assert "2 samples have unreadable media, and 1 may be skipped" in error and str(own_job.media[4]) in error
+    assert "Resuming after step 4" in own_job.run(run, *options, "--max-bad-samples", 2).output
+
+
+def test_missing_media_past_the_budget_stops_the_job_before_it_trains(own_job, tmp_path):
+    spoil(own_job.media)
+    assert "--max-bad-samples" in own_job.run(tmp_path / "run", processes=2, check=False).error
+    assert not (tmp_path / "run").exists()
+
+
+def _poison(steps):
+    """Rank 1's gradients are NaN in these steps, though its loss looks fine."""
+    done, backward = [], torch.Tensor.backward
+    after_step(partial(done.append, 1), range(100))
+    torch.Tensor.backward = lambda loss: backward(loss * (math.nan if rank() == 1 and len(done) + 1 in steps else 1))
+
+
+def test_a_non_finite_step_changes_nothing_on_any_rank(job, tmp_path):
+    job.run(tmp_path, "--stop-after", 3, "--save-every", 2, processes=2, probe=partial(_poison, [3]))
+    assert_identical(checkpoint_tensors(tmp_path, 3), checkpoint_tensors(tmp_path, 2))
+    row = metrics(tmp_path)[2]
+    assert (row["skipped"], row["grad_norm"], len(row["samples"])) == ("not finite", None, 2)
+    assert all(str(job.data) in place for place in row["samples"])
+    job.run(tmp_path, processes=2)
+    assert [row["step"] for row in metrics(tmp_path, "skipped")] == [3]
+
+
+def test_non_finite_steps_in_a_row_stop_the_run_and_keep_the_good_checkpoint(job, tmp_path):
+    options = {"processes": 2, "probe": partial(_poison, [2, 4, 5, 6]), "check": False}
+    assert "3 steps up to step 6" in job.run(tmp_path, "--save-every", 1, "--keep-last", 1, **options).error
+    assert checkpoint_steps(tmp_path) == [3]
+    assert all(tensor.isfinite().all() for tensor in checkpoint_tensors(tmp_path, 3).values())
+
+
+def _raise(error):
+    raise error
+
+
+def test_an_error_on_one_rank_ends_ranks_that_are_stuck(job, tmp_path):
+    fail = partial(after_step, partial(_raise, ZeroDivisionError("my own bug")), [2], only_rank=2)
+    stick = partial(after_step, partial(time.sleep, 3600), [2], only_rank=0)  # as in a collective on a GPU
+    result = job.run(tmp_path, processes=4, nodes=2, probe=partial(in_turn, fail, stick), check=False, timeout=120)
+    assert result.codes == [1] * 4
+    assert result.output.count("ZeroDivisionError: my own bug") == result.output.count("Traceback") == 2  # once a node
+    assert "Rank 2 on" in result.output
+
+
+def test_out_of_memory_names_the_flags_to_change(job, tmp_path):
+    probe = partial(after_step, partial(_raise, torch.OutOfMemoryError("Tried to allocate 2 GiB")), [1], only_rank=1)
+    error = job.run(tmp_path / "run", "--dry-run", processes=2, probe=probe, check=False).error
+    assert "rank 1 is out of memory" in error and "--micro-batch-tokens" in error and "--recompute" in error
+    assert list(tmp_path.iterdir()) == []

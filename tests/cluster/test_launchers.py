@@ -1,0 +1,100 @@
+"""The real torchrun and the scripts in launch/."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.cluster.helpers import assert_same_run, assert_same_up_to_rounding, checkpoint_steps
+from tests.launcher import ROOT, metrics, wait_until
+
+pytestmark = pytest.mark.slow
+
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "PYTHON": sys.executable, "PROCESSES": "2"}
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def start_one(command, **environment):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": ROOT}
+        started.append(subprocess.Popen(list(map(str, command)), env=os.environ | ON_CPU | environment, **options))
+        return started[-1]
+
+    yield start_one
+    for process in started:
+        process.terminate()
+
+
+@pytest.mark.parametrize(
+    ("launcher", "number", "reason"),
+    [
+        (TORCHRUN, signal.SIGTERM, "SIGTERM"),
+        (TORCHRUN, signal.SIGINT, "SIGINT"),
+        (["launch/node.sh"], signal.SIGUSR1, "SIGUSR1"),
+        (TORCHRUN, signal.SIGUSR1, "the launcher's exit"),
+    ],
+    ids=["TERM", "INT", "USR1-forwarded", "USR1-not-forwarded"],
+)
+def test_a_signal_to_torchrun_with_workers_running(job, uninterrupted, tmp_path, start, launcher, number, reason):
+    run, brake = tmp_path / "run", tmp_path / "brake"
+    brake.touch()
+    torchrun = start([*launcher, "tests/cluster/paced.py", brake, job.script, *job.flags(run, "--num-workers", 2)])
+    wait_until(lambda: (run / "metrics.jsonl").exists() and metrics(run))
+    torchrun.send_signal(number)
+    output = torchrun.communicate(timeout=120)[0]  # returns once every rank and worker has closed the pipe
+
+    last = metrics(run)[-1]["step"]
+    assert f"Stopped after step {last} on {reason}" in output, output
+    assert last < 8 and checkpoint_steps(run) == [last]
+    job.run(run, processes=2)
+    assert_same_run(run, uninterrupted)
+
+
+def test_two_agents_sharded_within_and_replicated_across_match_one_process(job, tmp_path, start):
+    command = ["launch/node.sh", job.script, *job.flags(tmp_path / "nodes", "--shard-within-node")]
+    meeting = {"NODES": "2", "HEAD": "127.0.0.1", "PORT": str(free_port())}
+    agents = [start(command, IS_HEAD=is_head, **meeting) for is_head in "10"]
+    outputs = [agent.communicate(timeout=300)[0] for agent in agents]
+    assert [agent.returncode for agent in agents] == [0, 0], outputs
+    assert len(list(tmp_path.glob("nodes/checkpoints/step-8/*.distcp"))) >= 2
+    job.run(tmp_path / "one")
+    assert_same_up_to_rounding(tmp_path / "nodes", tmp_path / "one", job.model)
+
+
+@pytest.mark.skipif(not shutil.which("shellcheck"), reason="shellcheck is not installed")
+def test_shellcheck_is_clean():
+    scripts = [ROOT / ".ci/run", *(path for path in (ROOT / "launch").rglob("*") if path.is_file())]
+    checked = subprocess.run(["shellcheck", *scripts], capture_output=True, text=True)
+    assert (checked.returncode, checked.stdout) == (0, "")
+
+
+@pytest.mark.parametrize("devices", ["8", "16"])
+@pytest.mark.parametrize("settings", sorted((ROOT / "launch/settings").iterdir()), ids=lambda path: path.stem)
+def test_the_full_size_settings_are_valid_flags(tmp_path, settings, devices):
+    from common.flags import parse_flags
+
+    (tmp_path / "sbatch").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "sbatch").chmod(0o755)
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    words = subprocess.check_output([settings, devices, "--data-path", "d", "--save", "s"], env=environment, text=True)
+    sbatch, (script, *flags) = (part.split() for part in words.split("launch/slurm.sbatch"))
+    assert int(sbatch[sbatch.index("--nodes") + 1]) * int(sbatch[sbatch.index("--gpus-per-node") + 1]) == int(devices)
+    cfg = parse_flags(__import__(script.removesuffix(".py")).Config, args=flags)
+    assert cfg.global_batch_size >= int(devices)
+
+
+def test_the_ascend_launcher_says_what_is_missing(start):
+    launcher = start(["launch/ascend.sh", "train.py"], PYTHON="false")
+    assert "no NPU is usable" in launcher.communicate()[0] and launcher.returncode == 1
