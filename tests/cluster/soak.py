@@ -5,6 +5,7 @@ python -m tests.cluster.soak --recipe ming --kills 30 --seed 0
 
 import json
 import random
+import re
 import tempfile
 import time
 from collections import Counter
@@ -28,7 +29,7 @@ def _slow_disk(run):
 
     def dawdle(event, arguments):
         if event in ("open", "os.rename") and str(arguments[0]).startswith((f"{run}/checkpoints/.", f"{run}/.export")):
-            time.sleep(0.03 if "checkpoints" in str(arguments[0]) else 0.002)
+            time.sleep(0.03 if "checkpoints" in str(arguments[0]) else 0.01)
 
     sys.addaudithook(dawdle)
     common.run.mark_finished = lambda folder: time.sleep(3600)
@@ -36,8 +37,11 @@ def _slow_disk(run):
 
 
 def _kill(run, moment, generator, landed, ranks):
+    started, done = time.time(), checkpoint_steps(run)[-1:]
+    if moment in ("training", "saving") and generator.random() < 0.8:  # most jobs get somewhere first
+        wait_until(lambda: checkpoint_steps(run)[-1:] > done or (run / ".export").exists())
     old_partials = set(run.glob("checkpoints/.step-*"))
-    started, exported = time.time(), run / ".export/config.json"
+    exported = run / ".export"
     triggers = {
         "start-up": run.with_name("started-0").exists,
         "training": lambda: _is_newer(run / "metrics.jsonl", started),
@@ -46,7 +50,7 @@ def _kill(run, moment, generator, landed, ranks):
     }
     wait_until(lambda: triggers[moment]() or triggers["export"]() or not all(one.is_alive() for one in ranks))
     assert all(one.is_alive() for one in ranks), "a restart failed by itself"
-    time.sleep(generator.uniform(0, {"start-up": 0.5, "training": 1.0, "saving": 0.15, "export": 0.6}[moment]))
+    time.sleep(generator.uniform(0, {"start-up": 0.5, "training": 1.0, "saving": 0.15, "export": 0.15}[moment]))
     for victim in ranks if generator.random() < 0.5 else [generator.choice(ranks)]:
         victim.kill()
     is_saving = set(run.glob("checkpoints/.step-*")) - old_partials
@@ -65,9 +69,9 @@ def _is_newer(path, moment):
 
 def soak(recipe: str = "ming", kills: int = 30, seed: int = 0) -> dict:
     """The seed fixes the layouts, phases and delays; the exact instruction hit is the scheduler's choice."""
-    generator, landed = random.Random(seed), Counter()
+    generator, landed, resumed_from = random.Random(seed), Counter(), set()
     with tempfile.TemporaryDirectory() as name:
-        job, run, steps = CASES[recipe](Path(name)), Path(name, "run"), 2 * kills
+        job, run, steps = CASES[recipe](Path(name)), Path(name, "run"), 4 * kills
         flags = ("--train-iters", steps, "--save-every", 2, "--lr", 2e-5, "--cache-dir", name)
         for number in range(kills):
             is_late = number >= kills * (1 - KILLS_IN_THE_EXPORT)
@@ -79,13 +83,15 @@ def soak(recipe: str = "ming", kills: int = 30, seed: int = 0) -> dict:
             output = job.run(
                 run, *flags, *layout, processes=processes, probe=partial(_slow_disk, run), meanwhile=killer, check=False
             ).output
+            resumed_from.update(re.findall(r"Resuming after step (\d+)", output))
             assert "damaged" not in output, output
             print(f"kill {number + 1}: {processes} processes, aimed at {moment}; checkpoints {checkpoint_steps(run)}")
         job.run(run, *flags, processes=generator.randint(1, 3))
         job.run(Path(name, "whole"), *flags)
         assert [row["step"] for row in metrics(run)] == list(range(1, steps + 1))
         assert json.loads((run / "run.json").read_text())["finished"]
-        return {**landed, "weight difference": assert_same_up_to_rounding(run, Path(name, "whole"), job.model)}
+        difference = assert_same_up_to_rounding(run, Path(name, "whole"), job.model)
+        return {"kills": dict(landed), "checkpoints resumed from": len(resumed_from), "weight difference": difference}
 
 
 if __name__ == "__main__":
