@@ -188,7 +188,7 @@ def main(cfg: Config, world: World) -> None:
     world.print(model.describe_training(cfg.rates()))
 
     # The data. Every record is checked here, before any weight is read.
-    def read(path: Path) -> ChatData:
+    def read(path: Path, decode: bool) -> ChatData:
         data = ChatData(
             path,
             chat,
@@ -198,11 +198,13 @@ def main(cfg: Config, world: World) -> None:
             max_length=cfg.seq_length,
             last_turn_only=cfg.last_turn_only,
             always_run_tower="llm" not in cfg.rates(),  # or a pass without pictures would have no backward pass
+            decode_in_scan=decode,
         )
         world.print(data.describe())
         return data
 
-    train_data, val_data = read(cfg.data_path), read(cfg.val_path) if cfg.val_path else None
+    train_data = read(cfg.data_path, decode=cfg.check)
+    val_data = read(cfg.val_path, decode=True) if cfg.val_path else None  # or a bad picture would show only at the end
     if cfg.check:
         order = make_order(cfg, len(train_data.lengths))
         world.print(train_data.show_sample())

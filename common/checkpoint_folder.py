@@ -40,7 +40,7 @@ class Checkpoint:
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """Check that every file is there, at the length it was written with."""
-    if not path.is_dir() or (path / "run.json").exists():
+    if not path.is_dir() or (path / "run.json").exists() or any(path.glob("step-*")):
         raise UserError(f"{path} is not a checkpoint. Give a folder like RUN/checkpoints/step-100.")
     try:
         state = read_json_object(path / STATE)

@@ -18,7 +18,9 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from common.checkpoint_folder import Checkpoint, best_of, commit, hidden_name, merit, prune, survey
 from common.errors import UserError, list_problems
+from common.faults import TooManyBadSamples
 from common.files import flush_to_disk
+from common.job import record_progress
 from common.room import can_save_in_background
 from common.run import Run
 from common.sharding import reshard
@@ -46,6 +48,7 @@ class Checkpoints:
         self.thread = ThreadPoolExecutor(1)
         self.in_flight: Future[None] | None = None
         self.last_save, self.blocked_seconds = time.monotonic(), 0.0
+        self.saved_step = 0
         best = self.world.on_main(lambda: best_of(survey(self.folder)[0], self.cfg.keep_best))
         self.best_merit = merit(best.state["scores"] if best else {}, self.cfg.keep_best)
 
@@ -57,6 +60,9 @@ class Checkpoints:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+        steps = self.run.bad_steps
+        if isinstance(error, TooManyBadSamples) and steps.last_step > self.saved_step and not steps.in_a_row:
+            self.save(steps.last_step, {})  # the steps so far are sound, so keep them
         if error is None or isinstance(error, UserError):  # after a crash, peers may never finish the save
             self.wait()
 
@@ -95,7 +101,7 @@ class Checkpoints:
         else:
             self._complete(lambda: dcp.save(tensors, storage_writer=writer, process_group=self.group), partial, state)
         self.best_merit = max(self.best_merit, merit(scores, self.cfg.keep_best))
-        self.last_save = time.monotonic()
+        self.last_save, self.saved_step = time.monotonic(), step
         self.blocked_seconds += self.last_save - started
 
     def wait(self) -> None:
@@ -140,6 +146,7 @@ class Checkpoints:
         if self.world.is_main:
             flush_to_disk(self.run.folder / "metrics.jsonl")  # a resumed run counts on these rows
             commit(partial, state)
+            record_progress()
             prune(self.folder, self.cfg.keep_last, self.cfg.keep_best)
         dist.barrier(self.group)  # no rank may exit, and so end the others, before the rename
 

@@ -106,7 +106,7 @@ def _companion_files(source: ModelFolder, processor: Path) -> Iterator[tuple[Pat
         "adapter",  # of an earlier run, and already merged
         *OTHER_WEIGHT_FORMATS,
         *PROCESSOR_FILES,
-        *(RUN_FILES if is_run_folder(source.path) else []),
+        *RUN_FILES,  # whoever wrote them, they would replace this run's own
     ]
     for entry in sorted(source.path.iterdir()):
         if entry in source.shards or any(fnmatch(entry.name, pattern) for pattern in left_out):

@@ -9,6 +9,10 @@ from common.flags import CommonFlags
 from common.world import World
 
 
+class TooManyBadSamples(UserError):
+    """Raised on every rank at once, between steps."""
+
+
 class BadSamples:
     """A file's samples whose media cannot be read. They keep their place in the order, and are left out."""
 
@@ -27,7 +31,7 @@ class BadSamples:
                 f"{count} samples have unreadable media, and {self.budget} may be skipped. Repair the files, "
                 "check --data-dir, or raise --max-bad-samples; the same --save then resumes."
             )
-            raise UserError(list_problems(heading, [text for _, text in sorted(self.problems.items())]))
+            raise TooManyBadSamples(list_problems(heading, [text for _, text in sorted(self.problems.items())]))
         if new:
             world.print(list_problems(f"Skipping unreadable samples ({count} so far, of {self.budget} allowed):", new))
 
@@ -37,10 +41,11 @@ class BadSteps:
 
     def __init__(self, cfg: CommonFlags, samples_of_step: Callable[[int], list[str]], world: World) -> None:
         self.budget, self.samples_of_step, self.world = cfg.max_bad_steps, samples_of_step, world
-        self.in_a_row = 0
+        self.in_a_row = self.last_step = 0
 
     def inspect(self, step: int, loss: float, grad_norm: float, targets: float) -> dict[str, Any]:
         """Nothing for a sound step; for one to skip, what its row of metrics should say."""
+        self.last_step = step
         if not targets:
             return {"loss": math.nan, "skipped": "no readable sample"}
         if math.isfinite(loss) and math.isfinite(grad_norm):

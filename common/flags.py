@@ -147,10 +147,12 @@ class CommonFlags:
         if self.train_iters is not None and self.epochs is not None:
             raise UserError("give --train-iters or --epochs, not both.")
         self.require_range(1, math.inf, "global_batch_size", "micro_batch_size", "micro_batch_tokens")
-        self.require_range(1, math.inf, "train_iters", "stop_after", "max_bad_steps", "collective_timeout")
-        self.require_range(0, math.inf, "lr", "weight_decay", "clip_grad", "seed", "lora_rank", "lora_alpha")
+        self.require_range(1, math.inf, "train_iters", "stop_after", "max_bad_steps")
+        self.require_range(0, math.inf, "lr", "weight_decay", "clip_grad", "lora_rank", "lora_alpha")
         self.require_range(0, math.inf, "epochs", "num_workers", "eval_every")
         self.require_range(0, math.inf, "save_every", "save_minutes", "keep_last", "max_bad_samples")
+        self.require_range(0, 2**63 - 1, "seed")
+        self.require_range(1, 10**7, "collective_timeout")
         self.require_range(0, 1, "warmup_ratio", "min_lr_ratio", "lora_dropout")
         if self.epochs == 0:
             raise UserError("--epochs must be more than 0.")

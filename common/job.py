@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from common.errors import UserError
 
-# launch/slurm.sbatch names a folder here. It makes `stop` in it; we write `outcome`.
+# launch/slurm.sbatch names a folder here. It makes `stop` in it; we write `outcome` and `progress`.
 JOB_FOLDER = "PLAINLOOP_JOB_FOLDER"
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 OUT_OF_MEMORY = (
@@ -75,9 +75,18 @@ def stop_file_exists() -> bool:
 
 def record_outcome(outcome: Literal["finished", "interrupted", "failed"]) -> None:
     """A signalled torchrun exits with 1 whatever its workers did, so its status cannot tell."""
+    _tell_the_batch_script("outcome", outcome)
+
+
+def record_progress() -> None:
+    """A job that reaches its time limit without a checkpoint would do so again, and is not requeued."""
+    _tell_the_batch_script("progress", "")
+
+
+def _tell_the_batch_script(name: str, text: str) -> None:
     if JOB_FOLDER in os.environ:
         with suppress(OSError):
-            Path(os.environ[JOB_FOLDER], "outcome").write_text(outcome)
+            Path(os.environ[JOB_FOLDER], name).write_text(text)
 
 
 def _describe(error: BaseException) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from common.checkpoint_folder import survey
 from common.errors import UserError
+from common.export import STAGING
 from common.model_folder import ModelFolder
 from common.run import Run
 from common.sharding import local_rows
@@ -25,15 +26,19 @@ def check_disk(run: Run, model: nn.Module, source: ModelFolder) -> None:
     checkpoint = CHECKPOINT_BYTES_PER_WEIGHT * sum(p.numel() for p in model.parameters() if p.requires_grad)
     will_export = (cfg.stop_after or math.inf) >= run.total_steps
     export = sum(shard.stat().st_size for shard in source.shards) if will_export else 0
-    free, held = world.on_main(
-        lambda: (shutil.disk_usage(run.folder).free, sum(one.size for one in survey(run.folder / "checkpoints")[0]))
-    )
+
+    def measure() -> tuple[int, list[int]]:
+        shutil.rmtree(run.folder / STAGING, ignore_errors=True)  # of an export that was cut short
+        return shutil.disk_usage(run.folder).free, [one.size for one in survey(run.folder / "checkpoints")[0]]
+
+    (free, held), kept = world.on_main(measure), max(cfg.keep_last, 1) + bool(cfg.keep_best)
+    frees_one = cfg.keep_last and len(held) >= kept  # the next checkpoint replaces one before the export
+    needed = export if not run.steps else max(checkpoint, export) if frees_one else checkpoint + export
     sizes = f"{run.folder} has {free / GIB:.3g} GiB free. A checkpoint takes {checkpoint / GIB:.3g} GiB"
     sizes += f" and the export {export / GIB:.3g}." if export else "."
-    if free < (checkpoint if run.steps else 0) + export:
+    if free < needed:
         raise UserError(f"{sizes} Make room, or choose another --save.")
-    kept = max(cfg.keep_last, 1) + bool(cfg.keep_best)
-    if free + held < (most := kept * checkpoint + max(checkpoint, export)):  # old ones go after the new is whole
+    if free + sum(held) < (most := kept * checkpoint + max(checkpoint, export)):  # old ones go after the new is whole
         world.print(f"warning: {sizes} A long run will need {most / GIB:.3g}; see --keep-last.")
 
 

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from common.checkpoint_folder import Checkpoint, newest_whole, open_checkpoint
-from common.errors import UserError
+from common.errors import MediaError, UserError
 from common.faults import BadSteps
 from common.flags import CommonFlags
 from common.job import record_outcome
@@ -90,7 +90,10 @@ def checked_save_folder(cfg: Flags, world: World) -> Iterator[Flags]:
         return
     wanted = (cfg.save or Path()).absolute()
     parent = next(folder for folder in (wanted, *wanted.parents) if folder.exists())
-    scratch = Path(world.on_main(lambda: tempfile.mkdtemp(prefix=".dry-run-", dir=parent)))
+    try:
+        scratch = Path(world.on_main(lambda: tempfile.mkdtemp(prefix=".dry-run-", dir=parent)))
+    except OSError as error:
+        raise UserError(f"cannot write in {parent}: {error.strerror}. Choose another --save.") from None
     try:
         unwanted = {"resume_from": None, "stop_after": None, "time_limit": None, "report_to": ()}
         yield replace(cfg, save=scratch, save_every=0, save_minutes=0, eval_every=0, **unwanted)  # type: ignore[arg-type]
@@ -116,7 +119,7 @@ def open_run(cfg: CommonFlags, world: World, data: Samples[Any], fingerprints: M
         is_same_data = all(earlier.get(name) == value for name, value in fingerprints.items())
         position = (start.step, start.state["samples_taken"] if is_same_data else 0)
         if is_same_data:
-            data.bad.problems |= {int(sample): text for sample, text in start.state["bad_samples"].items()}
+            data.bad.problems |= world.on_main(lambda: _still_unreadable(data, start.state["bad_samples"]))
         else:
             world.print("The data is not the checkpoint's, so it is read from its beginning.")
     order = make_order(cfg, len(data.lengths), position)
@@ -134,6 +137,17 @@ def open_run(cfg: CommonFlags, world: World, data: Samples[Any], fingerprints: M
     _warn_of_idle_ranks(cfg, world, data)
     record = world.on_main(lambda: record_run(cfg.save, record, position[0]))
     return Run(cfg, world, data, record, start, order, total_steps)
+
+
+def _still_unreadable(data: Samples[Any], earlier: Iterable[str]) -> dict[int, str]:
+    """A file that the user has repaired no longer counts against the budget."""
+    problems = {}
+    for sample in map(int, earlier):
+        try:
+            data.load(sample)
+        except MediaError as error:
+            problems[sample] = f"{data.place(sample)}: {error}"
+    return problems
 
 
 def _branch_point(cfg: CommonFlags, fingerprints: Mapping[str, str]) -> Checkpoint | None:

@@ -73,6 +73,10 @@ def file_fingerprint(path: Path) -> str:
 
 def describe_run(cfg: CommonFlags, fingerprints: Mapping[str, str]) -> dict[str, Any]:
     """This job's run.json."""
+    # Scores on other data could not be ranked against those of the checkpoints so far.
+    ranked_by = (
+        {"data that --keep-best ranks by": file_fingerprint(cfg.val_path)} if cfg.keep_best and cfg.val_path else {}
+    )
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -81,7 +85,7 @@ def describe_run(cfg: CommonFlags, fingerprints: Mapping[str, str]) -> dict[str,
         "command": sys.argv,
         "working_directory": str(Path.cwd()),
         "flags": json.loads(json.dumps(dataclasses.asdict(cfg), default=str)),
-        "fingerprints": dict(fingerprints),
+        "fingerprints": {**fingerprints, **ranked_by},
         "versions": {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
         "git_commit": _git_commit(),
     }
@@ -108,12 +112,16 @@ def has_finished(folder: Path, record: Mapping[str, Any], free_flags: frozenset[
         if name not in free_flags and now.get(name, value) != value
     ]
     fingerprints = earlier["fingerprints"].items()
-    changes += [f"the {name} differs" for name, value in fingerprints if record["fingerprints"].get(name) != value]
+    changes += [
+        f"the {name} differs" for name, value in fingerprints if record["fingerprints"].get(name, value) != value
+    ]
     if changes:
         heading = f"{folder} holds another run. Undo these, or give a new --save (--resume-from keeps the progress):"
         raise UserError(list_problems(heading, changes))
     if is_longer and earlier["finished"] and not has_checkpoint:
         raise UserError(f"{folder} has no checkpoint to go on from. Give it as --load, with a new --save.")
+    if was["data_dir"] != now["data_dir"] and not (earlier["finished"] and not is_longer):
+        print(f"note: --data-dir was {was['data_dir']}. Its files are taken to be the same ones, moved.", flush=True)
     if is_longer:
         print(f"note: {flag_name(unit)} grows from {old_length} to {length}; the schedule stretches.", flush=True)
     return earlier["finished"] and not is_longer

@@ -26,11 +26,12 @@ def scan(
     key: Any,
     cfg: CommonFlags,
     world: World,
+    thorough: bool = False,
 ) -> list[list[Any]]:
     """`measure` of every record, as JSON values, on every rank. A collective.
 
     `key` holds all that the results depend on, media aside: a piece is redone when the size or
-    time of one of its files changes. What --check found serves training too, but not the reverse.
+    time of one of its files changes. A `thorough` scan, which decodes, serves a quick one too.
     """
     folder = _cache_root(cfg) / _digest(key)
 
@@ -40,14 +41,14 @@ def scan(
         file = folder / f"{piece}.json"
         try:
             kept = json.loads(file.read_text())
-            if kept["stamp"] == stamp and (kept["checked"] or not cfg.check):
+            if kept["stamp"] == stamp and (kept["thorough"] or not thorough):
                 return kept["results"], None
         except (OSError, ValueError, KeyError):
             pass
         results = [list(measure(record)) for record in records]
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            write_text(file, json.dumps({"stamp": stamp, "checked": cfg.check, "results": results}))
+            write_text(file, json.dumps({"stamp": stamp, "thorough": thorough, "results": results}))
         except OSError as error:
             return results, error.strerror
         return results, None

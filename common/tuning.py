@@ -23,6 +23,10 @@ def tune_blocks(blocks: Iterable[nn.Module], cfg: CommonFlags, device: torch.dev
     if cfg.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+    if should_compile(cfg, device):
+        # Graphs are tied to the thread count, and the thread that recomputes inherits the 1 that
+        # the loader's pinning thread sets. With another count here, each block would compile twice.
+        torch.set_num_threads(1)
     for block in blocks:
         if should_compile(cfg, device):
             block.forward = _compile_for_any_length(block.forward)

@@ -1,12 +1,15 @@
 """Running a function over tasks in worker processes, in order and a little ahead."""
 
 import os
+import resource
 import signal
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from common.errors import UserError
 from common.stopping import STOP_SIGNALS
@@ -20,6 +23,8 @@ def in_workers(
 ) -> Iterator[Result]:
     """With no workers, the work is done in this process."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(ValueError):  # each tensor from a worker holds a file descriptor, and a step keeps many
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     loader = DataLoader(
         _Work(work),
         sampler=tasks,
@@ -49,6 +54,20 @@ class _Work(Dataset):
 
     def __getitem__(self, task: Any) -> Any:
         try:
-            return self.work(task)
+            return _shared(self.work(task))
         except UserError as error:  # returned, since DataLoader would put a traceback in its message
             return error
+
+
+def _shared(result: Any) -> Any:
+    """Left to the queue's own thread, a failure to share would drop the result and hang the job."""
+    try:
+        for leaf in tree_leaves(result) if get_worker_info() else []:
+            if isinstance(leaf, torch.Tensor):
+                leaf.share_memory_()
+    except (RuntimeError, OSError) as error:
+        raise UserError(
+            f"a loader worker cannot hand over its batch ({str(error)[:120]}). Enlarge /dev/shm "
+            "(docker run --shm-size), or lower --num-workers; 0 needs no shared memory."
+        ) from None
+    return result

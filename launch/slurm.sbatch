@@ -42,12 +42,22 @@ until wait "$step"; status=$?; ! kill -0 "$step" 2>/dev/null; do :; done # a tra
 
 outcome=$(cat "$PLAINLOOP_JOB_FOLDER/outcome" 2>/dev/null)
 job=$(scontrol show job "$SLURM_JOB_ID")
+
+should_requeue() {
+    if [[ $job == *Reason=TimeLimit* ]]; then
+        [[ -e $PLAINLOOP_JOB_FOLDER/progress ]] # without a checkpoint, the next attempt would end the same way
+    else
+        # A cancelled job is no longer RUNNING, and neither is one that slurm is requeueing by itself.
+        # A job that is preempted during start-up ends before it can leave an outcome.
+        [[ $job == *JobState=RUNNING* ]] && [[ $outcome == interrupted || $job == *PreemptTime=[0-9]* ]]
+    fi
+}
+
 if [[ $outcome == finished ]]; then
     exit 0
 elif [[ $outcome == failed ]]; then
     exit 1
-elif [[ $job == *Reason=TimeLimit* ]] || [[ $outcome == interrupted && $job == *JobState=RUNNING* ]]; then
-    # A cancelled job is no longer RUNNING, and neither is one that slurm is requeueing by itself.
+elif should_requeue; then
     echo "Requeueing job $SLURM_JOB_ID."
     rm -rf "$PLAINLOOP_JOB_FOLDER"
     scontrol requeue "$SLURM_JOB_ID"

@@ -33,7 +33,7 @@ class Measured(NamedTuple):
 
 
 class ChatData:
-    """Making one is a collective: the ranks share the scan, which reads only the pictures' headers.
+    """Making one is a collective: the ranks share the scan, which by default reads only pictures' headers.
 
     `chat_identity` is whatever tells this chat format from another, for the scan's cache.
     """
@@ -49,17 +49,18 @@ class ChatData:
         max_length: int,
         last_turn_only: bool = False,
         always_run_tower: bool = False,
+        decode_in_scan: bool = False,
     ) -> None:
         self.path, self.chat, self.records = path, chat, read_records(path)
         self.fingerprint = file_fingerprint(path)
         self.media_folders = [cfg.data_dir] if cfg.data_dir else [path.parent, Path()]
         self.max_length, self.last_turn_only = max_length, last_turn_only
-        self.always_run_tower, self.scan_decodes = always_run_tower, cfg.check
+        self.always_run_tower, self.scan_decodes = always_run_tower, decode_in_scan
 
         code: list[Any] = [ChatData, ChatFormat, type(chat), parse_conversation, load_image]  # people edit these
         key = [self.fingerprint, chat_identity, max_length, last_turn_only, version("transformers")]
         key += [file_fingerprint(Path(inspect.getfile(one))) for one in code]
-        rows = scan(path.name, len(self.records), self._measure, self._media_of, key, cfg, world)
+        rows = scan(path.name, len(self.records), self._measure, self._media_of, key, cfg, world, decode_in_scan)
         measured = [Measured(*row) for row in rows]
         if any(one.problem for one in measured):
             faults = [(self.records[one.record].place, one.problem or one.unreadable) for one in measured]

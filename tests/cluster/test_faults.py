@@ -113,6 +113,9 @@ def test_too_little_disk_is_found_at_the_start(job, uninterrupted, tmp_path):
     assert "Make room" in job.run(tmp_path, probe=partial(_report_free_space, checkpoint), check=False).error
     output = job.run(tmp_path, "--stop-after", 1, probe=partial(_report_free_space, 2 * checkpoint)).output
     assert "A long run will need" in output
+    # Now the next checkpoint replaces an old one, which makes room for the export.
+    job.run(tmp_path, "--keep-last", 1, probe=partial(_report_free_space, 1.01 * checkpoint))
+    assert checkpoint_steps(tmp_path) == [8]
 
 
 def _hold_the_commit(folder):
@@ -182,13 +185,47 @@ def test_unreadable_media_is_named_counted_and_left_out(own_job, tmp_path):
 def test_the_budget_holds_across_a_resume_and_a_step_without_samples_is_skipped(own_job, tmp_path):
     for path in (own_job.media[2], own_job.media[4]):
         os.truncate(path, path.stat().st_size // 2)
-    run, options = tmp_path / "run", ("--no-shuffle", "--global-batch-size", 1, "--save-every", 1, "--keep-last", 0)
-    own_job.run(run, *options, "--stop-after", 3, processes=2)
+    run, options = tmp_path / "run", ("--no-shuffle", "--global-batch-size", 1, "--keep-last", 0)
+    own_job.run(run, *options, "--stop-after", 3, "--save-every", 1, processes=2)
     assert (metrics(run)[2]["loss"], metrics(run)[2]["skipped"]) == (None, "no readable sample")
     assert_identical(checkpoint_tensors(run, 3), checkpoint_tensors(run, 2))
     error = own_job.run(run, *options, processes=2, check=False).error
     assert "2 samples have unreadable media, and 1 may be skipped" in error and str(own_job.media[4]) in error
-    assert "Resuming after step 4" in own_job.run(run, *options, "--max-bad-samples", 2).output
+    shutil.copyfile(own_job.media[0], own_job.media[2])  # a repaired file gives its share of the budget back
+    assert "Resuming after step 4" in own_job.run(run, *options).output
+
+
+def test_bad_validation_media_is_found_before_training(own_job, tmp_path):
+    for path in own_job.media[:2]:
+        os.truncate(path, path.stat().st_size // 2)
+    assert "truncated" in own_job.run(tmp_path / "run", "--val-path", own_job.data, check=False).error
+    assert not (tmp_path / "run").exists()
+
+
+def _no_shared_memory():
+    os.register_at_fork(after_in_child=partial(resource.setrlimit, resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY)))
+
+
+def test_a_worker_without_shared_memory_ends_the_job(job, tmp_path):
+    result = job.run(tmp_path, "--num-workers", 1, processes=2, probe=_no_shared_memory, check=False, timeout=120)
+    assert "/dev/shm" in result.error
+
+
+def test_a_step_of_many_micro_batches_does_not_run_out_of_file_descriptors(job, tmp_path):
+    (tmp_path / "data.jsonl").write_text(job.data.read_text() * 6)
+    data = ("--data-path", tmp_path / "data.jsonl", "--data-dir", job.data.parent, "--train-iters", 1)
+    few = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (200, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    job.run(tmp_path / "run", *data, "--global-batch-size", 60, "--micro-batch-size", 1, "--num-workers", 1, probe=few)
+    assert len(metrics(tmp_path / "run")) == 1
+
+
+def test_another_trainers_logs_beside_the_model_do_not_replace_ours(job, tmp_path):
+    model = shutil.copytree(job.model, tmp_path / "model")
+    (model / "checkpoints").mkdir()
+    (model / "checkpoints/theirs.pt").touch()
+    (model / "metrics.jsonl").write_text("{}")
+    job.run(tmp_path / "run", "--load", model, "--train-iters", 1)
+    assert checkpoint_steps(tmp_path / "run") == [1] and len(metrics(tmp_path / "run")) == 1
 
 
 def test_missing_media_past_the_budget_stops_the_job_before_it_trains(own_job, tmp_path):

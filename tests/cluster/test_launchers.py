@@ -98,3 +98,25 @@ def test_the_full_size_settings_are_valid_flags(tmp_path, settings, devices):
 def test_the_ascend_launcher_says_what_is_missing(start):
     launcher = start(["launch/ascend.sh", "train.py"], PYTHON="false")
     assert "no NPU is usable" in launcher.communicate()[0] and launcher.returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("job_state", "left_by_the_job", "is_requeued"),
+    [
+        ("JobState=COMPLETING Reason=TimeLimit", "progress", True),
+        ("JobState=COMPLETING Reason=TimeLimit", "nothing", False),
+        ("JobState=RUNNING PreemptTime=2026-01-01T00:00:00", "nothing", True),
+        ("JobState=RUNNING PreemptTime=None", "progress", False),  # a rank was killed, say for its memory
+    ],
+)
+def test_requeueing_a_job_that_left_no_outcome(tmp_path, start, job_state, left_by_the_job, is_requeued):
+    commands = {
+        "srun": f'touch "$PLAINLOOP_JOB_FOLDER/{left_by_the_job}"; exit 1',
+        "scontrol": f'if [ "$1" = requeue ]; then echo requeued; else echo {job_state}; fi',
+    }
+    for name, body in commands.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_JOB_NUM_NODES": "1", "HEAD": "127.0.0.1"}
+    script = start(["bash", "launch/slurm.sbatch", "train.py"], PATH=f"{tmp_path}:{os.environ['PATH']}", **slurm)
+    assert ("requeued" in script.communicate()[0], script.returncode) == (is_requeued, int(not is_requeued))

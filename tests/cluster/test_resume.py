@@ -113,7 +113,8 @@ def test_a_branch_that_would_lose_what_was_learned_is_refused(job, uninterrupted
     branch = ("--resume-from", uninterrupted / "checkpoints/step-4")
     assert "lacks or freezes" in job.run(tmp_path / "a", *branch, "--lora-rank", 2, check=False).error
     assert "its base model" in job.run(tmp_path / "b", *branch, "--load", uninterrupted, check=False).error
-    assert "not a checkpoint" in job.run(tmp_path / "c", "--resume-from", uninterrupted, check=False).error
+    for folder in (uninterrupted, uninterrupted / "checkpoints"):
+        assert "not a checkpoint" in job.run(tmp_path / "c", "--resume-from", folder, check=False).error
     assert "--resume-from was None" in job.run(uninterrupted, *branch, check=False).error
 
 
@@ -150,6 +151,11 @@ def test_the_best_checkpoint_outlives_newer_ones_and_a_resume(job, tmp_path):
     probe = partial(_dictate_validation, [5, 6, 2, float("nan"), 4, 3, 2.5, 7])
     job.run(tmp_path, *more, "--stop-after", 5, probe=probe, processes=2)
     assert checkpoint_steps(tmp_path) == [3, 5]
+    (other := tmp_path / ".other.jsonl").write_text(job.data.read_text() * 2)
+    assert (
+        "ranks by differs"
+        in job.run(tmp_path, *more, "--val-path", other, "--data-dir", job.data.parent, check=False).error
+    )
     job.run(tmp_path, *more, probe=probe)
     assert checkpoint_steps(tmp_path) == [3, 8]
 
