@@ -26,6 +26,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from common.checkpoint_folder import DATA, MODEL
 from common.checkpoints import Checkpoints
 from common.errors import UserError
 from common.export import export_model
@@ -41,7 +42,7 @@ from common.order import count_steps, make_order
 from common.profiling import profiled
 from common.rehearsal import report_rehearsal
 from common.room import check_disk
-from common.run import DATA, MODEL, Run, checked_save_folder, open_run
+from common.run import Run, checked_save_folder, open_run
 from common.sharding import describe_memory, shard
 from common.speed import StepTimer
 from common.stopping import StopRequests

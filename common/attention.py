@@ -12,6 +12,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 from common import npu
+from common.decoding import KeyValueCache
 
 # Set this as a config's `_attn_implementation` after building the model. transformers' vision
 # towers hand over a whole packed row only to a function whose name contains "flash".
@@ -19,8 +20,6 @@ PACKED_ATTENTION = "packed_flash"
 
 # torch 2.11 takes fewer key heads than query heads as they come; later releases want to be told.
 _GROUPED_QUERY = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-
-KeyValueCache = dict[nn.Module, tuple[Tensor, Tensor]]
 
 
 def sample_boundaries(lengths: Sequence[int]) -> Tensor:
@@ -46,19 +45,12 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     """(1, tokens, heads, head size). No token sees another sample. The names are transformers'.
 
-    With a `key_value_cache` the row is one sample: first its prompt, then one token a call.
+    With a `key_value_cache`, the first row holds the prompts, and each later one a token for each prompt.
     """
     if key_value_cache is not None:
-        past = key_value_cache.get(module)
-        if past is not None:
-            key, value = torch.cat([past[0], key], dim=2), torch.cat([past[1], value], dim=2)
-        key_value_cache[module] = key, value
-        if past is not None:
-            seen = slice(-sliding_window if sliding_window else None, None)
-            output = F.scaled_dot_product_attention(
-                query, key[:, :, seen], value[:, :, seen], scale=scaling, enable_gqa=True
-            )
-            return output.transpose(1, 2), None
+        if key_value_cache.has_prompts:
+            return key_value_cache.attend(module, query, key, value, scaling, sliding_window), None
+        key_value_cache.store_prompts(module, key, value)
 
     on_npu = has_npu_kernel(query) and not sliding_window
     if dropout or not (on_npu or has_varlen_kernel(query)):

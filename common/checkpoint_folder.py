@@ -17,6 +17,7 @@ from common.records import read_json_object
 
 FORMAT = "plainloop-checkpoint"
 FORMAT_VERSION = 1
+DATA, MODEL = "training data", "base model"  # the fingerprints that every recipe gives
 STATE = "state.json"
 
 
@@ -32,6 +33,16 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return self.state["step"]
+
+    def path_flag(self, name: str) -> str | None:
+        """A flag of the run that names a folder or a hub id, as it would be spelled from here."""
+        run = self.state["run"]
+        value = run["flags"][name]
+        return str(path) if value and (path := Path(run["working_directory"], value)).exists() else value
+
+    def require_base(self, fingerprint: str, path: Path) -> None:
+        if fingerprint != self.state["run"]["fingerprints"][MODEL]:
+            raise UserError(f"{path} is not the model that this run started from. Give that one as --load.")
 
     @property
     def size(self) -> int:

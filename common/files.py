@@ -6,6 +6,15 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from common.errors import UserError
+
+
+def make_folder(folder: Path, flag: str = "--save") -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot make {folder}: {error.strerror}. Choose another {flag}.") from None
+
 
 def flush_to_disk(path: Path) -> None:
     """For a file, its content; for a folder, its list of names."""

@@ -20,14 +20,16 @@ from common.errors import UserError
 Flags = TypeVar("Flags")
 Precision = Literal["auto", "bf16", "fp32"]
 
-# For flags that only --demo, --check or --dry-run may leave out. `validate` sees to that, so scripts need not.
+# For flags that the user may leave out, but that `validate` then demands or fills in, so scripts need not.
 UNSET: Any = None
 if TYPE_CHECKING:
     NeededText = str
     NeededPath = Path
+    NeededNumber = float
 else:
     NeededText = str | None
     NeededPath = Path | None
+    NeededNumber = float | None
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 BOOLEAN_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}

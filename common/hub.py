@@ -10,7 +10,7 @@ from common.world import World
 OTHER_WEIGHT_FORMATS = ["onnx", "onnx/*", "*.gguf", "pytorch_model*.bin", "pytorch_model.bin.index.json"]
 
 
-def find_folder(name: str, flag: str = "--load") -> Path:
+def find_folder(name: str, flag: str = "--load", takes_pickles: bool = False) -> Path:
     """A local folder as it is; a hub id through the hub's cache, which also serves a node that is offline."""
     path = Path(name).expanduser()
     if path.is_dir():
@@ -20,7 +20,10 @@ def find_folder(name: str, flag: str = "--load") -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, ignore_patterns=OTHER_WEIGHT_FORMATS))
+        folder = Path(snapshot_download(name, ignore_patterns=OTHER_WEIGHT_FORMATS))
+        if takes_pickles and not any(folder.glob("*.safetensors")):
+            snapshot_download(name, allow_patterns="pytorch_model*.bin")
+        return folder
     except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
@@ -29,9 +32,9 @@ def find_folder(name: str, flag: str = "--load") -> Path:
         ) from None
 
 
-def find_folder_once(name: str, world: World, flag: str = "--load") -> Path:
+def find_folder_once(name: str, world: World, flag: str = "--load", takes_pickles: bool = False) -> Path:
     """Rank 0 downloads. Only a node that cannot see its cache downloads too, once. A collective."""
-    path = world.on_main(lambda: find_folder(name, flag))
+    path = world.on_main(lambda: find_folder(name, flag, takes_pickles))
     if world.local_rank == 0 and not path.is_dir():
-        path = find_folder(name, flag)
+        path = find_folder(name, flag, takes_pickles)
     return world.gather(path)[world.rank - world.local_rank]

@@ -37,13 +37,17 @@ def image_size(path: Path, upright: bool) -> tuple[int, int]:
         return (image.width, image.height) if is_sideways else (image.height, image.width)
 
 
-def load_image(path: Path, upright: bool) -> Image.Image:
-    """8-bit RGB, with alpha dropped. `upright` applies the camera's recorded rotation."""
+def load_image(path: Path, upright: bool, on_white: bool = False) -> Image.Image:
+    """8-bit RGB. `upright` applies the camera's recorded rotation. Alpha is dropped, unless `on_white`."""
     with _opened(path) as image:
         if upright and _orientation(image) != 1:
             image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I;16"):  # Pillow would clip at 255, which leaves a white picture
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if on_white and image.has_transparency_data and image.mode != "RGB":
+            pixels = np.asarray(image.convert("RGBA"))
+            alpha = pixels[..., 3:] / 255
+            image = Image.fromarray((alpha * pixels[..., :3] + (1 - alpha) * 255).astype(np.uint8))
         if image.mode == "P":  # Pillow warns when a palette with transparency goes straight to RGB
             image = image.convert("RGBA")
         return image.convert("RGB")

@@ -9,6 +9,7 @@ import uuid
 from pathlib import Path
 
 from common.errors import UserError
+from common.files import make_folder
 from common.world import World
 
 LOCK = ".lock"
@@ -16,17 +17,17 @@ RELEASED_WITHIN_SECONDS = 10.0  # the job before may be on its way out
 VISIBLE_WITHIN_SECONDS = 65.0  # NFS may serve a folder's old listing for a minute
 
 
-def lock_folder(folder: Path) -> None:
+def lock_folder(folder: Path, flag: str = "--save") -> None:
     """Held until this process ends, however it ends. A POSIX lock, which loader workers do not inherit."""
+    make_folder(folder, flag)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
-        raise UserError(f"cannot write in {folder}: {error.strerror}. Choose another --save.") from None
+        raise UserError(f"cannot write in {folder}: {error.strerror}. Choose another {flag}.") from None
     deadline = time.monotonic() + RELEASED_WITHIN_SECONDS
     while not _try_lock(descriptor, folder):
         if time.monotonic() > deadline:
-            raise UserError(f"another job is using {folder}. Wait for it, or choose another --save.")
+            raise UserError(f"another job is using {folder}. Wait for it, or choose another {flag}.")
         time.sleep(0.2)
 
 
@@ -40,7 +41,7 @@ def _try_lock(descriptor: int, folder: Path) -> bool:
     return True
 
 
-def require_shared(folder: Path, world: World) -> None:
+def require_shared(folder: Path, world: World, flag: str = "--save") -> None:
     """Each rank writes its own part of a checkpoint, so a folder of the same name is not enough."""
     if world.size == 1:
         return
@@ -58,5 +59,5 @@ def require_shared(folder: Path, world: World) -> None:
     world.on_main(sign.unlink)
     if blind:
         raise UserError(
-            f"{', '.join(blind[:4])} cannot see {folder}. Put --save on a file system that all nodes share."
+            f"{', '.join(blind[:4])} cannot see {folder}. Put {flag} on a file system that all nodes share."
         )

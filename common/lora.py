@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from common.flags import CommonFlags
-from common.sharding import local_rows
+from common.sharding import fill_rows, local_rows
 
 
 def add_lora(model: nn.Module, targets: list[str], cfg: CommonFlags) -> None:
@@ -28,6 +28,11 @@ def add_lora(model: nn.Module, targets: list[str], cfg: CommonFlags) -> None:
     # peft shortens a long list to endings, which could match towers that only the full model has.
     config.target_modules = targets
     config.base_model_name_or_path = cfg.load
+
+
+def lora_flags(recorded: Mapping[str, Any]) -> CommonFlags:
+    """What `add_lora` needs, from a run's recorded flags."""
+    return CommonFlags(**{name: recorded[name] for name in ("load", "lora_rank", "lora_alpha", "lora_dropout")})
 
 
 def is_lora_weight(name: str) -> bool:
@@ -47,8 +52,7 @@ def initialise_lora(model: nn.Module, seed: int) -> None:
             generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
             bound = parameter.size(1) ** -0.5
             whole = torch.empty(parameter.shape).uniform_(-bound, bound, generator=generator)
-            local, first_row = local_rows(parameter)
-            local.copy_(whole[first_row : first_row + len(local)])
+            fill_rows(parameter, whole)
 
 
 def lora_update(model: nn.Module, weight_name: str, adapter: Mapping[str, Tensor]) -> Tensor:

@@ -14,7 +14,15 @@ from common.files import write_text
 from common.flags import CommonFlags
 from common.world import World
 
-CONSOLE_FORMATS = {"loss": ".4f", "grad_norm": ".3g", "lr": ".2e", "tokens_per_s": ",.0f", "mfu": ".1%"}
+CONSOLE_FORMATS = {
+    "loss": ".4f",
+    "text_loss": ".4f",
+    "image_loss": ".4f",
+    "grad_norm": ".3g",
+    "lr": ".2e",
+    "tokens_per_s": ",.0f",
+    "mfu": ".1%",
+}
 CURVES = ("loss", "grad_norm", "lr", "tokens_per_s")
 
 

@@ -1,17 +1,20 @@
-"""A model folder in the hub's layout: finding it, and reading its safetensors piece by piece."""
+"""A model folder in the hub's layout: reading and writing its safetensors piece by piece."""
 
 import hashlib
 import json
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from common.errors import UserError
+from common.files import write_json
 from common.records import read_json_object
 
 INDEX = "model.safetensors.index.json"
@@ -29,12 +32,34 @@ PROCESSOR_FILES = [
 
 
 @dataclass(frozen=True)
-class StoredTensor:
-    file: Path
-    dtype: str
+class TensorSpec:
+    dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * FLOAT_TYPES[self.dtype].itemsize
+
+
+@dataclass(frozen=True)
+class StoredTensor(TensorSpec):
+    file: Path
     start: int  # in bytes, from the file's beginning
     end: int
+
+
+class Weights(Protocol):
+    """Named tensors that can be read a few rows at a time."""
+
+    path: Path
+
+    @property
+    def tensors(self) -> Mapping[str, TensorSpec]: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def read(self, key: str, start: int = 0, stop: int | None = None) -> Tensor: ...
 
 
 class ModelFolder:
@@ -59,6 +84,10 @@ class ModelFolder:
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         return {key: stored for shard in self.shards for key, stored in _read_header(shard).items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(shard.stat().st_size for shard in self.shards)
 
     def read(self, key: str, start: int = 0, stop: int | None = None) -> Tensor:
         """Some rows of a tensor. Plain reads, since mapped pages would count as the process's memory."""
@@ -91,6 +120,44 @@ def processor_fingerprint(folder: Path) -> str:
     ).hexdigest()
 
 
+def write_tensor(place: StoredTensor, tensor: Tensor) -> None:
+    """Into its place in a file that has its header already."""
+    with place.file.open("r+b") as file:
+        file.seek(place.start)
+        file.write(as_bytes(tensor.detach().to(FLOAT_TYPES[place.dtype]).contiguous().cpu()))
+
+
+def create_shards(
+    folder: Path, specs: Mapping[str, TensorSpec], shard_bytes: int = 5 * 10**9
+) -> dict[str, StoredTensor]:
+    """Files with a header and room for each tensor, to be filled by `write_tensor` in any order."""
+    groups: list[list[str]] = [[]]
+    for key in sorted(specs, key=lambda key: -FLOAT_TYPES[specs[key].dtype].itemsize):  # keeps each one aligned
+        if groups[-1] and sum(specs[one].nbytes for one in (*groups[-1], key)) > shard_bytes:
+            groups.append([])
+        groups[-1].append(key)
+
+    places: dict[str, StoredTensor] = {}
+    for number, keys in enumerate(groups, 1):
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        end = 0
+        for key in keys:
+            start, end = end, end + specs[key].nbytes
+            header[key] = {"dtype": specs[key].dtype, "shape": specs[key].shape, "data_offsets": [start, end]}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        path = folder / (f"model-{number:05}-of-{len(groups):05}.safetensors" if groups[1:] else "model.safetensors")
+        with path.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(8 + len(text) + end)
+        places |= _read_header(path)
+    if groups[1:]:
+        weight_map = {key: place.file.name for key, place in places.items()}
+        total_size = sum(spec.nbytes for spec in specs.values())
+        write_json(folder / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
+    return places
+
+
 def as_bytes(tensor: Tensor) -> memoryview:
     """The memory of a contiguous CPU tensor, not a copy."""
     return tensor.view(-1).view(torch.uint8).numpy().data
@@ -105,6 +172,6 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
         raise UserError(f"{path} is missing or damaged ({error}). Download or copy it again.") from None
     header.pop("__metadata__", None)
     return {
-        key: StoredTensor(path, entry["dtype"], tuple(entry["shape"]), *(8 + size + n for n in entry["data_offsets"]))
+        key: StoredTensor(entry["dtype"], tuple(entry["shape"]), path, *(8 + size + n for n in entry["data_offsets"]))
         for key, entry in header.items()
     }

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from common.checkpoint_folder import survey
 from common.errors import UserError
 from common.export import STAGING
-from common.model_folder import ModelFolder
+from common.model_folder import Weights
 from common.run import Run
 from common.sharding import local_rows
 from common.world import World
@@ -20,12 +20,12 @@ CHECKPOINT_BYTES_PER_WEIGHT = 12  # float32, with two moments
 GIB = 2**30
 
 
-def check_disk(run: Run, model: nn.Module, source: ModelFolder) -> None:
+def check_disk(run: Run, model: nn.Module, source: Weights) -> None:
     """Refuse a run that could not save once; warn if it could not keep all that it is asked to."""
     cfg, world = run.cfg, run.world
     checkpoint = CHECKPOINT_BYTES_PER_WEIGHT * sum(p.numel() for p in model.parameters() if p.requires_grad)
     will_export = (cfg.stop_after or math.inf) >= run.total_steps
-    export = sum(shard.stat().st_size for shard in source.shards) if will_export else 0
+    export = source.nbytes if will_export else 0
 
     def measure() -> tuple[int, list[int]]:
         shutil.rmtree(run.folder / STAGING, ignore_errors=True)  # of an export that was cut short

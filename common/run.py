@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from common.checkpoint_folder import Checkpoint, newest_whole, open_checkpoint
+from common.checkpoint_folder import MODEL, Checkpoint, newest_whole, open_checkpoint
 from common.errors import MediaError, UserError
 from common.faults import BadSteps
 from common.flags import CommonFlags
@@ -22,7 +22,6 @@ from common.world import World
 
 Flags = TypeVar("Flags", bound=CommonFlags)
 
-DATA, MODEL = "training data", "base model"  # the fingerprints that every recipe gives
 REHEARSAL_STEPS = 3  # the first compiles; the last is timed
 TOKENS_TO_HIDE_COMMUNICATION = 4096  # per rank and step; a rule of thumb for 8 GPUs on NVLink
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UserError, list_problems
-from common.files import write_json
+from common.files import make_folder, write_json
 from common.flags import CommonFlags, flag_name
 from common.records import read_json_object
 
@@ -27,7 +27,7 @@ LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "peft", "pill
 # A run's own files, as opposed to its model's. They are left behind when the model is loaded.
 RUN_FILES = (
     *("run.json", "source", "metrics.jsonl", "curves.png", "checkpoints"),
-    *("demo", "demo.json", "tensorboard", "wandb", "profile.json"),
+    *("demo", "demo.json", "tensorboard", "wandb", "profile.json", "samples"),
 )
 DEMO_MARK = "demo/.plainloop"
 
@@ -53,10 +53,7 @@ def check_save_folder(folder: Path, load: str | None) -> None:
 def make_demo_folder(folder: Path, fill: Callable[[Path], None]) -> Path:
     """Where --demo keeps its model and data. It appears whole, marked so that `check_save_folder` knows it."""
     if not (folder / DEMO_MARK).exists():
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UserError(f"cannot make {folder}: {error.strerror}. Choose another --save.") from None
+        make_folder(folder)
         with tempfile.TemporaryDirectory(prefix=".demo-", dir=folder) as scratch:
             Path(scratch, "demo").mkdir()
             fill(Path(scratch, "demo"))

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,13 @@ RECORDS_PER_PIECE = 256
 def scan(
     name: str,
     count: int,
-    measure: Callable[[int], Sequence[Any]],
+    measure: Callable[[int], Any],
     media_of: Callable[[int], Iterable[Path]],
     key: Any,
     cfg: CommonFlags,
     world: World,
     thorough: bool = False,
-) -> list[list[Any]]:
+) -> list[Any]:
     """`measure` of every record, as JSON values, on every rank. A collective.
 
     `key` holds all that the results depend on, media aside: a piece is redone when the size or
@@ -35,7 +35,7 @@ def scan(
     """
     folder = _cache_root(cfg) / _digest(key)
 
-    def scan_piece(piece: int) -> tuple[list[list[Any]], str | None]:
+    def scan_piece(piece: int) -> tuple[list[Any], str | None]:
         records = range(piece * RECORDS_PER_PIECE, min((piece + 1) * RECORDS_PER_PIECE, count))
         stamp = _digest([_stamp(path) for record in records for path in media_of(record)])
         file = folder / f"{piece}.json"
@@ -45,7 +45,7 @@ def scan(
                 return kept["results"], None
         except (OSError, ValueError, KeyError):
             pass
-        results = [list(measure(record)) for record in records]
+        results = [measure(record) for record in records]
         try:
             folder.mkdir(parents=True, exist_ok=True)
             write_text(file, json.dumps({"stamp": stamp, "thorough": thorough, "results": results}))

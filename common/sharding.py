@@ -85,6 +85,31 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
+@contextmanager
+def gathered(model: nn.Module) -> Iterator[None]:
+    """Whole weights on every rank, in the compute type. Entering is a collective; after that a rank
+    may work alone, calling blocks by `plain_forward`. Their storage is freed on leaving."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.unshard()
+    try:
+        yield
+    finally:
+        reshard(model)
+
+
+def plain_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """A block without FSDP's hooks, compilation or recomputation."""
+    return type(block).forward(block, *args, **kwargs)
+
+
+def fill_rows(parameter: Tensor, rows: Tensor) -> None:
+    """Set a parameter's first rows from values that every rank has."""
+    local, first_row = local_rows(parameter)
+    mine = rows[first_row : first_row + len(local)]
+    local[: len(mine)].copy_(mine)
+
+
 def local_rows(parameter: Tensor) -> tuple[Tensor, int]:
     """This rank's slice of a parameter or gradient, and the row of the whole at which it starts."""
     if not isinstance(parameter, DTensor):

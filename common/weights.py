@@ -8,7 +8,7 @@ from torch import Size, nn
 
 from common.errors import UserError, list_problems
 from common.lora import is_lora_weight, name_without_lora
-from common.model_folder import FLOAT_TYPES, ModelFolder
+from common.model_folder import FLOAT_TYPES, Weights
 from common.sharding import local_rows
 
 READ_ELEMENTS = 2**24  # bounds the host memory that loading needs
@@ -25,7 +25,7 @@ class Stored(NamedTuple):
 Layout = dict[str, list[Stored]]
 
 
-def match_layout(model: nn.Module, source: ModelFolder, stored_as: Callable[[str, Size], Stored]) -> Layout:
+def match_layout(model: nn.Module, source: Weights, stored_as: Callable[[str, Size], Stored]) -> Layout:
     """Check from the files' headers alone that every parameter is there, in the right shape."""
     names: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -53,7 +53,7 @@ def match_layout(model: nn.Module, source: ModelFolder, stored_as: Callable[[str
     return layout
 
 
-def load_weights(model: nn.Module, source: ModelFolder, layout: Layout) -> None:
+def load_weights(model: nn.Module, source: Weights, layout: Layout) -> None:
     for name, (stored, *_) in layout.items():
         parameter = model.get_parameter(name)
         local, first_row = local_rows(parameter)

@@ -9,8 +9,9 @@ from typing import Annotated
 
 import torch
 import tyro
+from torch import Tensor
 
-from common.attention import KeyValueCache
+from common.decoding import KeyValueCache, decode
 from common.errors import UserError, exit_on_user_error
 from common.flags import Precision, compute_dtype, parse_flags
 from common.hub import find_folder
@@ -57,22 +58,29 @@ class Answerer:
     @torch.no_grad()
     def answer(self, conversation: Conversation, max_new_tokens: int = 256) -> str:
         """The model's own answer to the conversation's last question."""
-        batch = pack([self.chat.encode_prompt(conversation)], self.chat, run_tower=False)
-        first_position = int(batch.position_ids.max()) + 1
-        cache: KeyValueCache = {}
-        ids: list[int] = []
-        while len(ids) < max_new_tokens:
-            logits = self.model.logits(to_device(batch, self.device), last_only=True, cache=cache)[0]
-            logits[self.chat.image_token_id] = -torch.inf  # there is no picture to put in its place
-            if (id_ := int(logits.argmax())) == self.chat.end_of_turn_id:
-                break
-            batch = pack([Sample([id_], [False], [])], self.chat, run_tower=False)
-            batch = batch._replace(position_ids=batch.position_ids + first_position + len(ids))
-            ids.append(id_)
-        return self.chat.tokenizer.decode(ids).strip()
+        prompt = pack([self.chat.encode_prompt(conversation)], self.chat, run_tower=False)
+        # A picture takes fewer positions than tokens.
+        lag = len(prompt.input_ids) - int(prompt.position_ids.max()) - 1
+        one_token = to_device(pack([Sample([0], [False], [])], self.chat, run_tower=False), self.device)
+        cache = KeyValueCache(prompt.lengths, max_new_tokens, self.device)
+        # There is no picture to put in a placeholder's place.
+        barred = torch.tensor([self.chat.image_token_id], device=self.device)
+
+        def next_logits(ids: Tensor) -> Tensor:
+            positions = one_token.position_ids + cache.lengths - lag
+            return self.model.logits(one_token._replace(input_ids=ids, position_ids=positions), cache=cache)
+
+        def pick(logits: Tensor, step: Tensor) -> Tensor:
+            return logits.index_fill(1, barred, -torch.inf).argmax(1)
+
+        logits = self.model.logits(to_device(prompt, self.device), last_only=True, cache=cache)
+        (ids,) = decode(logits, next_logits, pick, cache, stop_ids=[self.chat.end_of_turn_id])
+        return self.chat.tokenizer.decode([id_ for id_ in ids if id_ != self.chat.end_of_turn_id]).strip()
 
 
 def main(cfg: Config) -> None:
+    if cfg.max_new_tokens < 1:
+        raise UserError("--max-new-tokens must be at least 1.")
     images = [name for names in cfg.image for name in names]
     question = cfg.question if IMAGE_MARK in cfg.question else IMAGE_MARK * len(images) + cfg.question
     messages = [{"role": "user", "content": question}, {"role": "assistant", "content": ""}]

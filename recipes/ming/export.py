@@ -10,12 +10,12 @@ import tyro
 
 from common.checkpoint_folder import open_checkpoint
 from common.checkpoints import read_weights
-from common.errors import UserError, exit_on_user_error
+from common.errors import exit_on_user_error
 from common.export import check_export_folder, write_export
-from common.flags import CommonFlags, parse_flags
+from common.flags import parse_flags
 from common.hub import find_folder
+from common.lora import lora_flags
 from common.model_folder import ModelFolder
-from common.run import MODEL
 from common.weights import match_layout
 from recipes.ming.families import build_model
 
@@ -34,23 +34,16 @@ class Config:
 
 def main(cfg: Config) -> None:
     checkpoint = open_checkpoint(cfg.checkpoint)
-    run = checkpoint.state["run"]
-    flags = run["flags"]
     check_export_folder(cfg.save)
-
-    def as_the_run_saw(name: str) -> str:
-        path = Path(run["working_directory"], name)
-        return str(path) if path.is_dir() else name
-
-    source = ModelFolder(find_folder(cfg.load or as_the_run_saw(flags["load"])))
-    if source.fingerprint() != run["fingerprints"][MODEL]:
-        raise UserError(f"{source.path} is not the model that this run started from. Give that one as --load.")
-    processor = cfg.processor_path or as_the_run_saw(flags["processor_path"] or str(source.path.resolve()))
-    processor_folder = find_folder(processor, "--processor-path")
+    source = ModelFolder(find_folder(cfg.load or checkpoint.path_flag("load") or ""))
+    checkpoint.require_base(source.fingerprint(), source.path)
+    processor = cfg.processor_path or checkpoint.path_flag("processor_path")
+    processor_folder = find_folder(processor, "--processor-path") if processor else source.path
 
     model, _ = build_model(source, processor_folder)
-    lora = {name: flags[name] for name in ("load", "lora_rank", "lora_alpha", "lora_dropout")}
-    model.choose_what_trains({model.part_of(name) for name in checkpoint.state["trained"]}, CommonFlags(**lora))
+    model.choose_what_trains(
+        {model.part_of(name) for name in checkpoint.state["trained"]}, lora_flags(checkpoint.state["run"]["flags"])
+    )
     layout = match_layout(model, source, model.stored_as)
     write_export(model, read_weights(checkpoint), source, layout, processor_folder, cfg.save)
     print(f"The model of step {checkpoint.step} is in {cfg.save}")

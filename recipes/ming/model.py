@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Size, Tensor, nn
 
-from common.attention import KeyValueCache
+from common.decoding import KeyValueCache
 from common.flags import CommonFlags
 from common.log_probs import TargetLogProbs
 from common.lora import add_lora, name_without_lora
