@@ -1,0 +1,1 @@
+"""Image generation with Chameleon: the parts behind train_anole.py."""

@@ -1,0 +1,128 @@
+"""--demo: train a tiny VQGAN on generated shapes; a tiny random Chameleon then learns to draw them."""
+
+import json
+import random
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import trange
+from transformers import ChameleonVQVAEConfig
+
+from common.files import write_json
+from common.flags import CommonFlags
+from common.run_folder import make_demo_folder
+from common.world import pick_device
+from recipes.anole import shapes
+from recipes.anole.generate import load_model
+from recipes.anole.layouts import open_source
+from recipes.anole.random_model import write_random_model
+from recipes.anole.samples import draw, write_grid
+from recipes.anole.vqgan import Vqgan, load_vqgan, read_pixels
+
+Flags = TypeVar("Flags", bound=CommonFlags)
+
+DEFAULTS = {
+    "train_iters": 1600,
+    "global_batch_size": 16,
+    "lr": 4e-3,
+    "warmup_ratio": 0.03,
+    "eval_every": 400,
+    "num_workers": 0,
+    "sample_prompts": tuple(shapes.CAPTIONS),
+}
+TRAINING_PICTURES, HELD_OUT_PICTURES, DRAWS_PER_CAPTION = 6000, 100, 5
+# Guidance amplifies the gap between two branches, also on codes that both think impossible. A few
+# random codes give those a floor, as the variety of real pictures does.
+CODE_NOISE = 0.05
+UNCAPTIONED_SHARE = 0.2  # guidance compares against what the model draws with no caption
+DECODER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+DECODER |= {"num_attention_heads": 4, "num_key_value_heads": 4}
+VQGAN = {"resolution": shapes.SIDE, "base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1}
+VQGAN |= {"latent_channels": 12, "embed_dim": 12, "num_embeddings": 48}
+PLAIN_STEPS, QUANTISED_STEPS = 300, 60
+
+
+def prepare(cfg: Flags) -> Flags:
+    """Write the model and the data under --save, and point the flags that were left unset at them."""
+    folder = make_demo_folder(cfg.save, _write_model_and_data)
+    data = {"data_path": cfg.data_path or folder / "train.jsonl", "val_path": cfg.val_path or folder / "val.jsonl"}
+    return replace(cfg, load=cfg.load or str(folder / "model"), **data)  # type: ignore[arg-type]
+
+
+def report(start: Path, run: Path) -> None:
+    """Score fresh drawings by the starting model and by the export, both loaded from disk."""
+    captions, scores = shapes.CAPTIONS * DRAWS_PER_CAPTION, []
+    for folder in (start, run):
+        source, device = open_source(folder), pick_device()
+        pictures = draw(
+            load_model(source, device), load_vqgan(source, device, True), captions, source.row_format, seed=0
+        )
+        scores.append(sum(shapes.describe(one) == caption for one, caption in zip(pictures, captions, strict=True)))
+    before, after = (score / len(captions) for score in scores)
+    write_grid(pictures[: len(shapes.CAPTIONS)], shapes.CAPTIONS, run / "samples" / "demo.png")
+    write_json(run / "demo.json", {"metric": "pictures_matching_their_caption", "before": before, "after": after})
+    print(
+        f"Pictures that show their caption: {before:.2f} before, {after:.2f} after. See {run}/samples/demo.png, or try:"
+    )
+    print(f'python -m recipes.anole.generate --load {run} --prompt "{shapes.CAPTIONS[1]}" --output {run}/samples/mine')
+
+
+def _write_model_and_data(folder: Path) -> None:
+    generator = random.Random(0)
+    captions = generator.choices(shapes.CAPTIONS, k=TRAINING_PICTURES + HELD_OUT_PICTURES)
+    (folder / "images").mkdir()
+    for index, caption in enumerate(captions):
+        shapes.paint(caption, generator).save(folder / f"images/{index}.png")
+    pixels = torch.stack([read_pixels(folder / f"images/{index}.png", shapes.SIDE) for index in range(len(captions))])
+
+    vqgan = _train_vqgan(pixels[:TRAINING_PICTURES])
+    write_random_model(folder / "model", shapes.CAPTIONS, DECODER, VQGAN, vqgan.state_dict())
+    vocabulary, lines = open_source(folder / "model").vocabulary, []
+    for index, codes in enumerate(codes for some in pixels.split(100) for codes in vqgan.encode(some)):
+        text = "" if index < UNCAPTIONED_SHARE * TRAINING_PICTURES else captions[index]
+        if index < TRAINING_PICTURES:
+            codes = [generator.randrange(len(vqgan.codebook)) if generator.random() < CODE_NOISE else c for c in codes]
+        tokens = {"text_tokens": vocabulary.encode(text), "image_tokens": vocabulary.image_ids(codes)}
+        lines.append(json.dumps({"text": text, "image": f"images/{index}.png", **tokens}) + "\n")
+    (folder / "train.jsonl").write_text("".join(lines[:TRAINING_PICTURES]))
+    (folder / "val.jsonl").write_text("".join(lines[TRAINING_PICTURES:]))
+
+
+def _train_vqgan(pixels: Tensor) -> Vqgan:
+    """An autoencoder first, then a codebook fitted to its latents, then a decoder for the codes. No discriminator."""
+    torch.manual_seed(0)
+    vqgan, steps = Vqgan(ChameleonVQVAEConfig(**VQGAN)), PLAIN_STEPS + QUANTISED_STEPS
+    optimizer = torch.optim.AdamW(vqgan.parameters(), lr=2e-3, weight_decay=0, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, steps)
+    for step in trange(steps, desc="Training the VQGAN", mininterval=5):
+        if step == PLAIN_STEPS:
+            _fit_codebook(vqgan, pixels[:400])
+        batch = pixels[torch.randint(len(pixels), (16,))]
+        with torch.set_grad_enabled(step < PLAIN_STEPS):
+            latents = vqgan.latents(batch)
+            latents = latents if step < PLAIN_STEPS else vqgan.codebook[vqgan.nearest_codes(latents)]
+        # Left free, so small an encoder lets every code speak of the whole picture, which is hard to draw.
+        own_patch = F.pixel_unshuffle(batch, 2).flatten(2).mT  # (pictures, codes, 12)
+        locality = F.mse_loss(latents, own_patch) if step < PLAIN_STEPS else 0
+        (F.mse_loss(vqgan.pixels(latents), batch) + 4 * locality).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    return vqgan.eval()
+
+
+@torch.no_grad()
+def _fit_codebook(vqgan: Vqgan, pixels: Tensor) -> None:
+    """k-means, started from latents that lie far apart."""
+    latents, codebook = vqgan.latents(pixels).flatten(0, 1), vqgan.codebook
+    distances = torch.full((len(latents),), torch.inf)
+    for code in range(len(codebook)):
+        codebook[code] = latents[distances.argmax()]
+        distances = torch.minimum(distances, (latents - codebook[code]).norm(dim=1))
+    for _ in range(10):
+        members = F.one_hot(vqgan.nearest_codes(latents), len(codebook)).float().T  # (codes, latents)
+        codebook.copy_((members @ latents + codebook) / (members.sum(1, keepdim=True) + 1))

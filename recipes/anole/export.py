@@ -1,0 +1,50 @@
+"""Turn any checkpoint into a model folder, in one process and without a GPU.
+
+python -m recipes.anole.export runs/mine/checkpoints/step-200 --save models/step-200
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from common.checkpoint_folder import open_checkpoint
+from common.checkpoints import read_weights
+from common.errors import exit_on_user_error
+from common.export import check_export_folder
+from common.flags import parse_flags
+from common.lora import lora_flags
+from common.weights import match_layout
+from recipes.anole.layouts import export_anole, find_source
+from recipes.anole.model import Anole
+
+
+@dataclass
+class Config:
+    checkpoint: tyro.conf.Positional[Path]
+    """A run's checkpoints/step-N."""
+    save: Path
+    """A new folder for the model."""
+    load: str | None = None
+    """The run's base model, if it has moved. A checkpoint holds only what trained."""
+    vqgan: str | None = None
+    """Take the VQGAN from this model. Default: as the run did."""
+
+
+def main(cfg: Config) -> None:
+    checkpoint = open_checkpoint(cfg.checkpoint)
+    check_export_folder(cfg.save)
+    flags, vqgan = checkpoint.state["run"]["flags"], cfg.vqgan or checkpoint.path_flag("vqgan")
+    source = find_source(cfg.load or checkpoint.path_flag("load") or "", vqgan)
+    checkpoint.require_base(source.fingerprint(), source.path)
+
+    model = Anole(source, flags["mode"], lora_flags(flags))
+    layout = match_layout(model, source, model.stored_as)
+    row_format = model.row_format_after(flags["row_format"])
+    export_anole(model, read_weights(checkpoint), source, layout, row_format, cfg.save)
+    print(f"The model of step {checkpoint.step} is in {cfg.save}")
+
+
+if __name__ == "__main__":
+    with exit_on_user_error():
+        main(parse_flags(Config, __doc__))

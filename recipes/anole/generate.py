@@ -1,0 +1,131 @@
+"""Generate pictures, or text and pictures in turn, from a Chameleon or Anole in any layout.
+
+python -m recipes.anole.generate --load runs/mine --prompt "A red fox." --output out/fox
+python -m recipes.anole.generate --load runs/mine --prompt "How do I make tea?" --interleaved --output out/tea
+python -m recipes.anole.generate --load runs/mine --input input.json --output out/answer
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from tqdm import tqdm
+
+from common.errors import UserError, exit_on_user_error
+from common.files import make_folder
+from common.flags import Precision, compute_dtype, parse_flags
+from common.records import read_records
+from common.sharding import allocate, set_storage_dtypes
+from common.weights import load_weights, match_layout
+from common.world import pick_device
+from recipes.anole.generation import Generator, Sampling, frame_prompt
+from recipes.anole.layouts import find_source
+from recipes.anole.model import Anole
+from recipes.anole.samples import read_captions
+from recipes.anole.segments import Segment, parse_segments, segment_ids
+from recipes.anole.source import Source
+from recipes.anole.vqgan import load_vqgan, read_pixels
+
+
+@dataclass(kw_only=True)
+class Config(Sampling):
+    load: str
+    """A run folder, a model folder or a hub id."""
+    output: Path
+    """A new folder for the pictures and results.jsonl."""
+    prompt: tuple[str, ...] = ()
+    """One or more prompts, or a .txt file with one on each line."""
+    input: Path | None = None
+    """Instead: a JSON list of segments, each with a type (text or image) and its content."""
+    interleaved: bool = False
+    """Answer --prompt with text and pictures in turn, as --input does by default."""
+    image_only: bool = False
+    """Answer --input with one picture, as --prompt does by default."""
+    count: int | None = None
+    """Results for each prompt. Default: 10 pictures, or one interleaved or greedy result."""
+    batch_size: int = 10
+    """Results generated at once."""
+    seed: int = 0
+    """Result n has seed + n, whatever the batch size."""
+    row_format: Literal["recorded", "chameleon", "original", "prompt"] = "recorded"
+    """How to frame a prompt: as the model's training rows were, or else as Meta's code does."""
+    vqgan: str | None = None
+    """Take the VQGAN from this model instead: many hub checkpoints lack its decoder."""
+    precision: Precision = "auto"
+    """auto: bf16 on an accelerator, fp32 on CPU."""
+
+
+def load_model(source: Source, device: torch.device, precision: Precision = "auto") -> Anole:
+    model = Anole(source).requires_grad_(False).eval()
+    layout = match_layout(model, source, model.stored_as)
+    set_storage_dtypes(model, compute_dtype(precision, device))
+    allocate(model, device)
+    load_weights(model, source, layout)
+    return model
+
+
+def read_requests(cfg: Config) -> list[list[Segment]]:
+    if bool(cfg.prompt) == bool(cfg.input) or (cfg.interleaved and cfg.image_only):
+        raise UserError("give either --prompt or --input, and at most one of --interleaved and --image-only.")
+    if min(cfg.batch_size, 1 if cfg.count is None else cfg.count) < 1 or cfg.repetition_penalty <= 0:
+        raise UserError("--count and --batch-size must be at least 1, and --repetition-penalty more than 0.")
+    if min(cfg.seed, cfg.top_p, cfg.image_temperature, cfg.text_temperature) < 0:
+        raise UserError("--seed, --top-p and the temperatures cannot be negative.")
+    if cfg.output.is_file() or any(cfg.output.glob("*")):
+        raise UserError(f"--output {cfg.output} is not empty. Choose a new folder.")
+    if cfg.input is None:
+        return [[caption] for caption in read_captions(cfg.prompt)]
+    listed = [record.value for record in read_records(cfg.input)]
+    return [parse_segments(listed, str(cfg.input), [cfg.input.parent, Path()])]
+
+
+def main(cfg: Config) -> None:
+    requests, device = read_requests(cfg), pick_device()
+    source = find_source(cfg.load, cfg.vqgan)
+    v, vqgan = source.vocabulary, load_vqgan(source, device, with_decoder=True)
+    if cfg.max_seq_len > source.sizes.max_position_embeddings:
+        raise UserError(f"--max-seq-len must be at most the model's context, {source.sizes.max_position_embeddings}.")
+    for_image = cfg.image_only or not (cfg.interleaved or cfg.input)
+    row_format = (
+        source.row_format if cfg.row_format == "recorded" else None if cfg.row_format == "chameleon" else cfg.row_format
+    )
+
+    prompts = []
+    for segments in requests:
+        codes = (vqgan.encode(read_pixels(one, vqgan.side)[None])[0] for one in segments if isinstance(one, Path))
+        ids = frame_prompt(segment_ids(segments, codes, v), v, row_format, for_image)
+        room = cfg.max_seq_len - (v.codes_per_image + 2 if for_image else 1)
+        if len(ids) > room or not (ids or for_image):
+            raise UserError(f"a prompt has {len(ids)} tokens, and 1 to {room} fit in --max-seq-len {cfg.max_seq_len}.")
+        prompts += [ids] * (cfg.count or (10 if for_image and not cfg.greedy else 1))
+
+    make_folder(cfg.output, "--output")
+    generator = Generator(load_model(source, device, cfg.precision), cfg)
+    for start in tqdm(range(0, len(prompts), cfg.batch_size), desc="Generating", unit=" batches", delay=2):
+        some = prompts[start : start + cfg.batch_size]
+        seeds = range(cfg.seed + start, cfg.seed + start + len(some))
+        try:
+            results = generator.images(some, seeds) if for_image else generator.interleaved(some, seeds)
+        except torch.OutOfMemoryError:
+            raise UserError("out of memory. Lower --batch-size, which leaves the results as they are.") from None
+        for number, (prompt, ids) in enumerate(zip(some, results, strict=True), start):
+            segments_out: list[dict[str, str]] = []
+            for piece in v.split([v.boi, *ids] if for_image else ids):
+                if isinstance(piece, str):
+                    segments_out.append({"type": "text", "content": piece})
+                else:
+                    drawn = sum(one["type"] == "image" for one in segments_out)
+                    name = f"{number}.png" if for_image else f"{number}-{drawn}.png"
+                    vqgan.draw(piece).save(cfg.output / name)
+                    segments_out.append({"type": "image", "content": name})
+                tqdm.write(piece if isinstance(piece, str) else str(cfg.output / name))
+            with (cfg.output / "results.jsonl").open("a") as file:
+                result = {"seed": cfg.seed + number, "segments": segments_out, "prompt_ids": prompt, "output_ids": ids}
+                file.write(json.dumps(result) + "\n")
+
+
+if __name__ == "__main__":
+    with exit_on_user_error():
+        main(parse_flags(Config, __doc__))

@@ -1,0 +1,135 @@
+"""Opening a Chameleon in whichever layout it has, and writing one in the hub's."""
+
+from collections.abc import Container
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from common.errors import UserError
+from common.export import TrainedWeights, changed_keys, changed_weights, copy_companions, staged
+from common.files import write_json
+from common.hub import find_folder, find_folder_once
+from common.model_folder import INDEX, ModelFolder, StoredTensor, create_shards, write_tensor
+from common.records import read_json_object
+from common.weights import Layout
+from common.world import World
+from recipes.anole.meta_layout import VQGAN_SETTING_NAMES, is_meta_folder, read_meta, read_vqgan
+from recipes.anole.source import IMAGE_ROWS, QK_NORM, SHARED, VQGAN, RowFormat, Source
+from recipes.anole.vocabulary import BOS, EOS, EOT, PAD
+from recipes.anole.weight_files import read_weight_file
+
+RECORD, RECORD_VERSION = "plainloop.json", 1
+
+
+def find_source(load: str, vqgan: str | None = None, world: World | None = None) -> Source:
+    """From the flags of these names. With a `world`, a collective that downloads once."""
+
+    def find(name: str, flag: str) -> Path:
+        return (
+            find_folder_once(name, world, flag, takes_pickles=True)
+            if world
+            else find_folder(name, flag, takes_pickles=True)
+        )
+
+    return open_source(find(load, "--load"), find(vqgan, "--vqgan") if vqgan else None)
+
+
+def open_source(path: Path, vqgan: Path | None = None) -> Source:
+    """`vqgan` is another model, or Meta's tokenizer/ folder, whose VQGAN replaces this one's."""
+    source = read_meta(path) if is_meta_folder(path) else _read_hub_or_fork(path)
+    if source.config.get("swin_norm") or source.config.get("model_parallel_size", 1) != 1:
+        raise UserError(f"{path} sets swin_norm or model_parallel_size, as Chameleon-30B does. Only 7B's form works.")
+    if (path / RECORD).is_file():
+        record = read_json_object(path / RECORD)
+        if record.get("format_version", 0) > RECORD_VERSION:
+            raise UserError(f"{path} was written by a newer plainloop. Upgrade to use it.")
+        source.row_format = record.get("row_format")
+    if vqgan is not None:
+        if (vqgan / "vqgan.yaml").is_file():
+            source.config["vq_config"], tensors = read_vqgan(vqgan)
+        else:
+            other = open_source(vqgan)
+            if not other.has_decoder:
+                raise UserError(f"--vqgan {vqgan} has no VQGAN decoder. Give a model that has one.")
+            source.config["vq_config"] = other.config["vq_config"]
+            tensors = {key: tensor for key, tensor in other.stored.items() if key.startswith(VQGAN)}
+        source.stored = {key: tensor for key, tensor in source.stored.items() if not key.startswith(VQGAN)} | tensors
+    return source
+
+
+def _read_hub_or_fork(path: Path) -> Source:
+    folder = ModelFolder(path)
+    if (model_type := folder.config.get("model_type")) != "chameleon":
+        raise UserError(f"{path} holds a model of type {model_type!r}, but this recipe takes 'chameleon'.")
+    has_safetensors = (path / INDEX).exists() or (path / "model.safetensors").exists()
+    files = folder.shards if has_safetensors else sorted(path.glob("pytorch_model*.bin")) or folder.shards
+    stored = {key: tensor for file in files for key, tensor in read_weight_file(file).items()}
+    # The fork's converter wrote the VQGAN's settings under Meta's names.
+    vq_config = folder.config.get("vq_config") or {}
+    vq_config = {hub: vq_config[meta] for meta, hub in VQGAN_SETTING_NAMES.items() if meta in vq_config} | vq_config
+    is_fork = any(tensor.ndim == 1 for key, tensor in stored.items() if QK_NORM.search(key))
+    config, tokenizer = folder.config | {"vq_config": vq_config}, read_json_object(path / "tokenizer.json")
+    return Source(path, "fork" if is_fork else "hub", config, tokenizer, stored, weight_files=[*files, path / INDEX])
+
+
+def export_anole(
+    model: nn.Module,
+    trained: TrainedWeights,
+    source: Source,
+    layout: Layout,
+    row_format: RowFormat | None,
+    folder: Path,
+) -> None:
+    """In the hub layout, with the VQGAN's decoder. `model` itself needs no weights."""
+    with staged(folder) as staging:
+        places = write_hub(source, staging, left_empty=changed_keys(model, layout))
+        write_record(staging, row_format)
+        for name, whole in changed_weights(model, trained, source, layout, staging):
+            key = layout[name][0].keys[0]
+            if key == IMAGE_ROWS:
+                key, whole = "lm_head.weight", _with_image_rows(source, whole)
+            place = places[key.removesuffix(SHARED)]
+            write_tensor(place, whole.expand(place.shape))  # repeats a shared norm for each head
+
+
+def write_hub(source: Source, folder: Path, left_empty: Container[str] = ()) -> dict[str, StoredTensor]:
+    vocabulary, side = source.vocabulary, source.sizes.vq_config.resolution
+    if source.weight_files:
+        copy_companions(source.path, source.weight_files, source.path, folder)
+    # transformers' converter gives the pad's id as bos_token_id.
+    ids = {"bos_token_id": vocabulary.bos, "eos_token_id": vocabulary.eos}
+    dtype = str(source.stored["lm_head.weight"].dtype).removeprefix("torch.")
+    config = {"dtype": dtype, **source.config, **ids, "architectures": ["ChameleonForConditionalGeneration"]}
+    write_json(folder / "config.json", config)
+    generation = folder / "generation_config.json"
+    write_json(generation, (read_json_object(generation) if generation.exists() else {}) | ids)
+    tokens = {"bos_token": BOS, "eos_token": EOS, "pad_token": PAD, "sep_token": EOT}
+    pictures = {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
+    for name, settings in {
+        "tokenizer.json": source.tokenizer,
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", **tokens},
+        "preprocessor_config.json": {"image_processor_type": "ChameleonImageProcessor", **pictures},
+        "processor_config.json": {
+            "processor_class": "ChameleonProcessor",
+            "image_seq_length": vocabulary.codes_per_image,
+        },
+    }.items():
+        if not (folder / name).exists():
+            write_json(folder / name, settings)
+
+    places = create_shards(folder, source.hub_tensors)
+    for key, place in places.items():
+        if key not in left_empty:
+            write_tensor(place, source.read(key))
+    return places
+
+
+def write_record(folder: Path, row_format: RowFormat | None) -> None:
+    if row_format is not None:
+        write_json(folder / RECORD, {"format_version": RECORD_VERSION, "row_format": row_format})
+
+
+def _with_image_rows(source: Source, rows: Tensor) -> Tensor:
+    head = source.read("lm_head.weight").clone()
+    head[source.vocabulary.first_code : source.vocabulary.eoi + 1] = rows.to("cpu", head.dtype)
+    return head

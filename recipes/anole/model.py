@@ -1,0 +1,117 @@
+"""The root module: transformers' Chameleon layers under our own head, since its own masks the image logits."""
+
+import copy
+import math
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Size, Tensor, nn
+from transformers import ChameleonModel
+
+from common.attention import PACKED_ATTENTION
+from common.decoding import KeyValueCache
+from common.flags import CommonFlags
+from common.log_probs import TargetLogProbs
+from common.lora import add_lora
+from common.sharding import fill_rows, parameters_on_meta, plain_forward
+from common.weights import Stored
+from recipes.anole.rows import Batch
+from recipes.anole.source import IMAGE_ROWS, QK_NORM, SHARED, RowFormat, Source
+
+Mode = Literal["full", "head"]
+
+
+class Anole(nn.Module):
+    """Built without weights. Names are the hub's, so that peft's adapters fit transformers' model."""
+
+    def __init__(self, source: Source, mode: Mode = "full", cfg: CommonFlags | None = None) -> None:
+        super().__init__()
+        self.source, self.vocabulary, sizes = source, source.vocabulary, copy.deepcopy(source.sizes)
+        with parameters_on_meta():
+            self.model = ChameleonModel(sizes)
+            self.lm_head = nn.Linear(sizes.hidden_size, sizes.vocab_size, bias=False)
+            del self.model.vqmodel
+            for name, norm in self.model.named_modules():
+                if source.shares_norms and QK_NORM.search(f"{name}."):  # one row, which broadcasts over the heads
+                    norm.weight, norm.bias = (nn.Parameter(torch.empty(source.head_size)) for _ in range(2))
+            # A parameter of their own, so that the other rows have no optimizer state and cannot change.
+            rows = len(self.vocabulary.id_of_code) + 1
+            self.image_rows = nn.Parameter(torch.empty(rows, sizes.hidden_size)) if mode == "head" else None
+        sizes._attn_implementation = PACKED_ATTENTION
+        self.target_log_probs = TargetLogProbs()
+
+        if mode == "head":
+            self.model.requires_grad_(False)
+            self.lm_head.requires_grad_(False)
+        elif cfg is not None and cfg.lora_rank:
+            add_lora(self, [f"model.{n}" for n, m in self.model.named_modules() if isinstance(m, nn.Linear)], cfg)
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return list(self.model.layers)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Log-probabilities of the targets: (targets,), in float32."""
+        packing = {"cu_seq_lens_q": batch.boundaries, "max_length_q": max(batch.lengths, default=2)}
+        hidden, rotary = self._embed(batch.input_ids, batch.position_ids)
+        for layer in self.blocks:
+            hidden = _hidden_of(layer(hidden, position_embeddings=rotary, **packing))
+        hidden = self.model.norm(hidden[0].index_select(0, batch.target_positions))  # (targets, width)
+        if self.image_rows is None:
+            return self.target_log_probs.in_chunks(hidden, self.lm_head.weight, batch.target_ids)
+        # As in the original, the softmax is over the codes, the end of an image and its frozen beginning.
+        head = torch.cat([self.image_rows, self.lm_head.weight[self.vocabulary.boi, None]])
+        return self.target_log_probs.in_chunks(hidden, head, batch.target_ids - self.vocabulary.first_code)
+
+    def hidden_for_decoding(
+        self, ids: Tensor, positions: Tensor, boundaries: Tensor, longest: int, cache: KeyValueCache
+    ) -> Tensor:
+        """(tokens, width), on whole weights."""
+        packing = {"cu_seq_lens_q": boundaries, "max_length_q": longest, "key_value_cache": cache}
+        hidden, rotary = self._embed(ids, positions)
+        for layer in self.blocks:
+            hidden = _hidden_of(plain_forward(layer, hidden, position_embeddings=rotary, **packing))
+        return self.model.norm(hidden[0])
+
+    def logits(self, hidden: Tensor, codes_only: bool) -> Tensor:
+        """(tokens, codes), in the order of their ids, or (tokens, vocabulary). Float32."""
+        head, codes = self.lm_head.weight, slice(self.vocabulary.first_code, self.vocabulary.eoi)
+        if codes_only:
+            head = head[codes] if self.image_rows is None else self.image_rows[:-1]
+        return F.linear(hidden, head).float()
+
+    def _embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Any]:
+        hidden = self.model.embed_tokens(ids[None])  # (1, tokens, width)
+        return hidden, self.model.rotary_emb(hidden, positions[None])
+
+    def stored_as(self, name: str, shape: Size) -> Stored:
+        is_shared = QK_NORM.search(name) and len(shape) == 1
+        return Stored([IMAGE_ROWS if name == "image_rows" else name + SHARED if is_shared else name])
+
+    def redraw_image_rows(self, seed: int) -> None:
+        """The codes' rows of the head, drawn whole on every rank. The end of an image keeps its row."""
+        assert self.image_rows is not None
+        rows, width = self.image_rows.shape
+        noise = torch.randn(rows - 1, width, generator=torch.Generator().manual_seed(seed))
+        fill_rows(self.image_rows, noise * math.sqrt(2 / width))
+
+    def row_format_after(self, trained_on: RowFormat) -> RowFormat | None:
+        """How to prompt the export. Original rows in head mode hold no prompt, and teach nothing of one."""
+        return self.source.row_format if self.image_rows is not None and trained_on == "original" else trained_on
+
+    def count_flops(self, batch: Batch) -> float:
+        """A weight costs 2 operations a token forward, 2 for its input's gradient and 2 for its own."""
+        through = self.image_rows is None  # in head mode no gradient passes through the layers
+        matrices = [p for name, p in self.model.layers.named_parameters() if "_proj" in name]
+        per_token = sum(2 * p.numel() * (1 + through + p.requires_grad) for p in matrices)
+        head = self.lm_head.weight if self.image_rows is None else self.image_rows
+        pairs = sum(length * (length + 1) // 2 for length in batch.lengths) * len(self.blocks)
+        per_pair = (12 if through else 4) * self.source.sizes.hidden_size
+        per_target = 2 * head.numel() * (1 + through + head.requires_grad)
+        return per_token * sum(batch.lengths) + per_pair * pairs + per_target * len(batch.target_ids)
+
+
+def _hidden_of(output: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """Chameleon's layers are the last in transformers that return a tuple."""
+    return output[0] if isinstance(output, tuple) else output

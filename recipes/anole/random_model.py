@@ -1,0 +1,50 @@
+"""A Chameleon with random weights, of any size, in the hub's layout. For the demo and the benchmarks."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch import Tensor
+
+from recipes.anole.layouts import write_hub
+from recipes.anole.model import Anole
+from recipes.anole.source import QK_NORM, VQGAN, Source
+from recipes.anole.vocabulary import BOI, BOS, EOI, EOS, EOT, PAD, code_name
+
+
+def write_random_model(
+    folder: Path,
+    texts: Iterable[str],
+    sizes: Mapping[str, Any],
+    vq_config: Mapping[str, Any],
+    vqgan: Mapping[str, Tensor],
+    device: str = "cpu",
+) -> None:
+    """`sizes` holds what differs from Chameleon-7B's. The tokenizer is fitted to `texts`."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    codes = map(code_name, range(vq_config["num_embeddings"]))
+    special = [BOS, PAD, EOS, "<unk>", *codes, EOI, BOI, EOT, "<image>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(texts, trainer)
+
+    config = {"model_type": "chameleon", "vocab_size": tokenizer.get_vocab_size(), **sizes}
+    config |= {"vq_config": dict(vq_config), "vocabulary_map": dict(sorted(tokenizer.get_vocab().items()))}
+    blank = Source(folder, "hub", config, json.loads(tokenizer.to_str()), {})
+    generator, stored = torch.Generator(device).manual_seed(0), {VQGAN + key: value for key, value in vqgan.items()}
+    for name, parameter in Anole(blank).named_parameters():
+        if parameter.ndim == 1:
+            value = torch.zeros(parameter.shape) if name.endswith(".bias") else torch.ones(parameter.shape)
+            value = value.expand(blank.sizes.num_attention_heads, -1) if QK_NORM.search(name) else value
+        else:
+            value = torch.randn(parameter.shape, generator=generator, device=device) * (
+                0.5 / math.sqrt(parameter.size(1))
+            )
+        stored[name] = value.bfloat16().cpu()
+    folder.mkdir(parents=True)
+    write_hub(Source(folder, "hub", config, blank.tokenizer, stored), folder)

@@ -1,0 +1,76 @@
+"""Pictures for a list of captions, and a labelled grid of them."""
+
+import math
+import textwrap
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+from common.errors import UserError
+from common.records import read_text
+from common.sharding import gathered
+from common.world import World
+from recipes.anole.generation import Generator, Sampling, frame_prompt
+from recipes.anole.model import Anole
+from recipes.anole.source import RowFormat, Source
+from recipes.anole.vqgan import Vqgan, load_vqgan, match_vqgan
+
+CAPTIONS_AT_ONCE = 8
+LABEL_HEIGHT = 28
+
+
+def read_captions(given: tuple[str, ...]) -> list[str]:
+    """The captions themselves, or the name of one .txt file that has a caption on each line."""
+    if len(given) != 1 or not given[0].lower().endswith(".txt"):
+        return list(given)
+    captions = [line.strip() for line in read_text(Path(given[0]).expanduser()).splitlines() if line.strip()]
+    if not captions:
+        raise UserError(f"{given[0]} holds no captions.")
+    return captions
+
+
+def check_can_draw(source: Source, captions: list[str]) -> None:
+    """Find at start-up what would otherwise fail at the first evaluation."""
+    if captions:
+        match_vqgan(source, with_decoder=True)
+    v = source.vocabulary
+    for caption in captions:
+        if len(v.encode(caption)) + v.codes_per_image + 3 > source.sizes.max_position_embeddings:
+            raise UserError(f"--sample-prompts: {caption[:40]!r}... leaves no room for a picture in the context.")
+
+
+def draw(model: Anole, vqgan: Vqgan, captions: list[str], row_format: RowFormat | None, seed: int) -> list[Image.Image]:
+    v, generator, pictures = model.vocabulary, Generator(model, Sampling()), []
+    for start in range(0, len(captions), CAPTIONS_AT_ONCE):
+        some = captions[start : start + CAPTIONS_AT_ONCE]
+        prompts = [frame_prompt(v.encode(caption), v, row_format, for_image=True) for caption in some]
+        for ids in generator.images(prompts, range(seed + start, seed + start + len(some))):
+            pictures.append(vqgan.draw([v.code_of_id[id_] for id_ in ids]))
+    return pictures
+
+
+def write_grid(pictures: list[Image.Image], captions: list[str], path: Path) -> None:
+    side = pictures[0].width * math.ceil(128 / pictures[0].width)
+    columns = math.ceil(math.sqrt(len(pictures)))
+    width, height = side + 4, side + LABEL_HEIGHT
+    grid = Image.new("RGB", (columns * width, math.ceil(len(pictures) / columns) * height), "white")
+    for index, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
+        x, y = index % columns * width + 2, index // columns * height
+        grid.paste(picture.resize((side, side), Image.Resampling.NEAREST), (x, y))
+        ImageDraw.Draw(grid).text((x, y + side), textwrap.fill(caption, side // 6, max_lines=2), "black", spacing=1)
+    path.parent.mkdir(exist_ok=True)
+    grid.save(path)
+
+
+def write_samples(
+    model: Anole, captions: list[str], row_format: RowFormat | None, seed: int, path: Path, world: World
+) -> None:
+    """From a model in training. A collective: all ranks gather the weights once, and rank 0 draws."""
+
+    def on_main() -> None:
+        vqgan = load_vqgan(model.source, world.device, with_decoder=True)
+        write_grid(draw(model, vqgan, captions, row_format, seed), captions, path)
+
+    with gathered(model.eval()):
+        world.on_main(on_main)
+    model.train()

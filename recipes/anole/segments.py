@@ -1,0 +1,32 @@
+"""Text and pictures in order, as users write them for the tokenize and generate tools."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from common.errors import UserError
+from common.images import find_media
+from recipes.anole.vocabulary import Vocabulary
+
+Segment = str | Path  # text, or a picture's file
+
+
+def parse_segments(value: Any, what: str, media_folders: list[Path]) -> list[Segment]:
+    """A string, or a list of {"type": "text" or "image", "content": the text or the path}."""
+    if isinstance(value, str):
+        return [value]
+    if not isinstance(value, list):
+        raise UserError(f"{what} must be text in quotes, or a list of segments.")
+    segments: list[Segment] = []
+    for index, segment in enumerate(value):
+        kind, content = (segment.get(key) if isinstance(segment, dict) else None for key in ("type", "content"))
+        if kind not in ("text", "image") or not isinstance(content, str):
+            raise UserError(f'{what}: segment {index} needs a "type" of "text" or "image", and a "content" in quotes.')
+        segments.append(content if kind == "text" else find_media(content, media_folders))
+    return segments
+
+
+def segment_ids(segments: list[Segment], codes: Iterator[list[int]], vocabulary: Vocabulary) -> list[int]:
+    """`codes` gives each picture's codes in turn."""
+    pieces = (vocabulary.encode(one) if isinstance(one, str) else vocabulary.image_ids(next(codes)) for one in segments)
+    return [id_ for piece in pieces for id_ in piece]

@@ -1,0 +1,46 @@
+"""The demo's pictures of one coloured shape, and a check of what a picture's pixels show."""
+
+import random
+from functools import cache
+from itertools import product
+
+import numpy as np
+from PIL import Image
+
+SIDE, SIZE = 16, 12
+COLOURS = {"red": (230, 40, 40), "green": (40, 200, 60), "blue": (60, 90, 255), "yellow": (240, 220, 50)}
+SHAPES = ("square", "ring", "triangle", "cross")
+CAPTIONS = [f"a {colour} {shape}" for colour, shape in product(COLOURS, SHAPES)]
+PLACES = list(product(range(1, SIDE - SIZE), repeat=2))
+LEAST_OVERLAP = 0.8
+
+
+@cache
+def mask(shape: str, top: int, left: int) -> np.ndarray:
+    y, x = np.mgrid[:SIDE, :SIDE] - np.array([top, left])[:, None, None] - (SIZE - 1) / 2
+    inside = {
+        "square": np.maximum(abs(x), abs(y)) < SIZE / 2 - 1,
+        "ring": (np.hypot(x, y) > SIZE / 4) & (np.hypot(x, y) < SIZE / 2),
+        "triangle": abs(x) < (y + SIZE / 2 + 1) / 2,
+        "cross": np.minimum(abs(x), abs(y)) < 2,
+    }
+    return inside[shape] & (np.maximum(abs(x), abs(y)) < SIZE / 2)
+
+
+def paint(caption: str, generator: random.Random) -> Image.Image:
+    _, colour, shape = caption.split()
+    return Image.fromarray((mask(shape, *generator.choice(PLACES))[..., None] * COLOURS[colour]).astype(np.uint8))
+
+
+def describe(picture: Image.Image) -> str | None:
+    """The caption that fits, if the pixels of one colour overlap one shape well, wherever it lies."""
+    palette = np.array([(0, 0, 0), *COLOURS.values()])
+    nearest = np.abs(np.asarray(picture)[:, :, None].astype(int) - palette).sum(-1).argmin(-1)
+
+    def overlap(caption: str, place: tuple[int, ...]) -> float:
+        _, colour, shape = caption.split()
+        wanted = mask(shape, *place)
+        return (wanted & (nearest == 1 + list(COLOURS).index(colour))).sum() / (wanted | (nearest > 0)).sum()
+
+    best, caption = max((overlap(caption, place), caption) for caption in CAPTIONS for place in PLACES)
+    return caption if best >= LEAST_OVERLAP else None
