@@ -4,6 +4,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.anole import helpers as anole
 from tests.launcher import launch
 from tests.ming import helpers as ming
 
@@ -16,7 +17,7 @@ class Job:
     export_tool: str
     model: Path  # stored in float32, so that an export shows every bit
     data: Path
-    media: list  # one file for each sample, all in one folder
+    media: list  # one file for each sample, in media/ beside the data; none if the records name no files
     own_flags: tuple = ()
 
     def flags(self, save, *more):
@@ -45,4 +46,13 @@ def ming_job(folder):
     return Job(ming.SCRIPT, "recipes.ming.export", model, data, media, ("--train", "llm", "projector"))
 
 
-CASES = {"ming": ming_job}
+def anole_job(folder):
+    records = [
+        {"text_tokens": [100 + n] * (3 * n + 1), "image_tokens": anole.RECORDS[n % 4]["image_tokens"]}
+        for n in range(SAMPLES)
+    ]
+    data, model = ming.write_records(folder / "data.jsonl", records), shutil.copytree(anole.HUB, folder / "model")
+    return Job(anole.SCRIPT, "recipes.anole.export", model, data, media=[])
+
+
+CASES = {"ming": ming_job, "anole": anole_job}

@@ -22,7 +22,7 @@ ROOT = Path(__file__).parent.parent
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
     [
-        "train_ming_fsdp",
+        *("train_ming_fsdp", "train_anole"),
         *(f"recipes.ming.families.{family}" for family in ("ming", "qwen", "smolvlm")),
         *("peft", "matplotlib.figure", "torch._dynamo", "pytest"),
     ]

@@ -3,12 +3,18 @@
 Each test also has a `cpu` form, outside the marker, which keeps the test itself honest.
 """
 
+import numpy as np
 import pytest
 import torch
 from pytest import approx
 
 from common.attention import packed_attention, sample_boundaries
+from recipes.anole.generate import load_model
+from recipes.anole.generation import Generator, Sampling
+from recipes.anole.layouts import open_source
+from recipes.anole.rows import Row, RowMaker
 from recipes.ming.experts import routed_experts
+from tests.anole.helpers import HUB
 from tests.cases import CASES
 from tests.cluster.helpers import checkpoint_tensors
 from tests.launcher import launch, metrics, python
@@ -92,3 +98,17 @@ def test_steps_save_and_resume(device, recipe, tmp_path):
         for run in ("run", "cpu")
     ]
     assert squares[0].item() == approx(squares[1].item(), rel=0.1)
+
+
+def test_cached_decoding_agrees_with_a_whole_pass(device):
+    """On CUDA the steps are a graph. Each token must be one that the CPU finds likeliest, or nearly."""
+    source, prompts = open_source(HUB), [[0, 100, 101], [0, *range(100, 120)]]
+    options = Sampling(greedy=True, repetition_penalty=1.0, max_seq_len=30)
+    texts = Generator(load_model(source, device, "bf16"), options).texts(prompts, [0, 1])
+    model, maker = load_model(source, torch.device("cpu")), RowMaker(source.vocabulary, "original", 100)
+    assert max(map(len, texts)) > 16
+    for prompt, text in zip(prompts, texts, strict=True):
+        for count, id_ in enumerate(text):
+            rows = [np.array([*prompt, *text[:count], last]) for last in (id_, *source.vocabulary.text_ids)]
+            log_probs = model(maker.pack([Row(ids, np.arange(len(ids)) == len(ids) - 1) for ids in rows]))
+            assert log_probs[0] > log_probs.max() - 0.15

@@ -11,8 +11,11 @@ def job(request, tmp_path_factory):
 
 @pytest.fixture(params=CASES)
 def own_job(request, tmp_path):
-    """One whose files a test may spoil."""
-    return CASES[request.param](tmp_path)
+    """One whose media a test may spoil."""
+    job = CASES[request.param](tmp_path)
+    if not job.media:
+        pytest.skip("this recipe's records name no media")
+    return job
 
 
 @pytest.fixture(scope="session")
@@ -21,3 +24,11 @@ def uninterrupted(job, tmp_path_factory):
     run = tmp_path_factory.mktemp("uninterrupted")
     job.run(run, "--save-every", 1, "--keep-last", 0, processes=2)
     return run
+
+
+def pytest_collection_modifyitems(items):
+    """A test marked `any_recipe` is about common/ or launch/ alone, so the first recipe is enough."""
+    first = next(iter(CASES))
+    items[:] = [
+        item for item in items if not item.get_closest_marker("any_recipe") or item.callspec.params["job"] == first
+    ]

@@ -40,6 +40,7 @@ def test_a_scan_resumes_and_serves_a_later_job_until_a_file_changes(own_job, tmp
     assert files_opened("check", "--check") == [0, 6, 7, 8, 9]  # it shows sample 0, and trusts only its own kind
 
 
+@pytest.mark.any_recipe
 def test_a_cache_that_cannot_be_written_costs_only_a_notice(job, tmp_path):
     (tmp_path / "file").touch()
     assert "is not cached" in job.run(tmp_path / "run", "--check", "--cache-dir", tmp_path / "file/cache").output
@@ -73,10 +74,11 @@ def _slow_weights(seconds):
         return run
 
     common.weights.load_weights = slowed(common.weights.load_weights, 1, [])
-    common.export._write_parameter = slowed(common.export._write_parameter, 0, [])
+    common.export.is_lora_weight = slowed(common.export.is_lora_weight, 0, [])  # between two gathers
 
 
 @pytest.mark.slow
+@pytest.mark.any_recipe
 def test_slow_phases_outlast_a_short_collective_timeout(job, uninterrupted, tmp_path):
     files = {f"{job.media[0].parent}/*": 0, "*.distcp": 1, ".export/*": 0}
     probe = partial(in_turn, partial(_dawdle, files, 5), partial(_slow_weights, 5))
@@ -92,6 +94,7 @@ def _stall_in_the_backward_pass():
     torch.Tensor.backward = lambda loss: (time.sleep(3600 * rank()), backward(loss))
 
 
+@pytest.mark.any_recipe
 def test_the_collective_timeout_does_end_a_stalled_step(job, tmp_path):
     result = job.run(tmp_path, "--collective-timeout", 3, processes=2, probe=_stall_in_the_backward_pass, check=False)
     assert result.codes == [1, 1] and "Timed out" in result.output
@@ -121,6 +124,7 @@ def test_a_hub_model_is_downloaded_once_for_each_cache(job, tmp_path, is_shared)
 
 
 @pytest.mark.slow
+@pytest.mark.any_recipe
 def test_an_offline_node_trains_from_the_hubs_cache(job, uninterrupted, tmp_path):
     cached = tmp_path / "hub/models--some--model"
     shutil.copytree(job.model, cached / "snapshots" / ("a" * 40))
@@ -137,6 +141,7 @@ def _work_in_own_folder(folder):
     set_constant("common.lock", "VISIBLE_WITHIN_SECONDS", 0)
 
 
+@pytest.mark.any_recipe
 def test_a_save_folder_that_one_node_cannot_see_is_refused(job, tmp_path):
     error = job.run("run", processes=2, probe=partial(_work_in_own_folder, tmp_path), check=False).error
     assert "rank 1 on" in error and "cannot see run" in error

@@ -68,6 +68,7 @@ def test_a_kill_while_saving_loses_nothing(job, uninterrupted, tmp_path, probe, 
 
 
 @pytest.mark.parametrize("name", ["__1_0.distcp", ".metadata", "state.json"])
+@pytest.mark.any_recipe
 def test_a_damaged_newest_checkpoint_is_named_and_the_one_before_is_used(job, uninterrupted, tmp_path, name):
     job.run(tmp_path, "--save-every", 2, "--stop-after", 4, processes=2)
     file = tmp_path / "checkpoints/step-4" / name
@@ -77,6 +78,7 @@ def test_a_damaged_newest_checkpoint_is_named_and_the_one_before_is_used(job, un
     assert_same_run(tmp_path, uninterrupted)
 
 
+@pytest.mark.any_recipe
 def test_a_run_whose_only_checkpoint_is_damaged_does_not_start_again_silently(job, tmp_path):
     job.run(tmp_path, "--stop-after", 2)
     (tmp_path / "checkpoints/step-2/__0_0.distcp").unlink()
@@ -113,8 +115,9 @@ def test_too_little_disk_is_found_at_the_start(job, uninterrupted, tmp_path):
     assert "Make room" in job.run(tmp_path, probe=partial(_report_free_space, checkpoint), check=False).error
     output = job.run(tmp_path, "--stop-after", 1, probe=partial(_report_free_space, 2 * checkpoint)).output
     assert "A long run will need" in output
+    export = (job.model / "model.safetensors").stat().st_size
     # Now the next checkpoint replaces an old one, which makes room for the export.
-    job.run(tmp_path, "--keep-last", 1, probe=partial(_report_free_space, 1.01 * checkpoint))
+    job.run(tmp_path, "--keep-last", 1, probe=partial(_report_free_space, 1.01 * max(checkpoint, export)))
     assert checkpoint_steps(tmp_path) == [8]
 
 
@@ -137,6 +140,7 @@ def test_training_goes_on_during_a_save_without_leaking_into_it(job, uninterrupt
     assert_identical(checkpoint_tensors(tmp_path, 2), checkpoint_tensors(uninterrupted, 2))
 
 
+@pytest.mark.any_recipe
 def test_a_second_job_on_one_folder_is_refused(job, uninterrupted, tmp_path):
     run, go = tmp_path / "run", tmp_path / "go"
 
@@ -262,6 +266,7 @@ def _raise(error):
     raise error
 
 
+@pytest.mark.any_recipe
 def test_an_error_on_one_rank_ends_ranks_that_are_stuck(job, tmp_path):
     fail = partial(after_step, partial(_raise, ZeroDivisionError("my own bug")), [2], only_rank=2)
     stick = partial(after_step, partial(time.sleep, 3600), [2], only_rank=0)  # as in a collective on a GPU

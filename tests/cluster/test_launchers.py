@@ -47,6 +47,7 @@ def start():
     ],
     ids=["TERM", "INT", "USR1-forwarded", "USR1-not-forwarded"],
 )
+@pytest.mark.any_recipe
 def test_a_signal_to_torchrun_with_workers_running(job, uninterrupted, tmp_path, start, launcher, number, reason):
     run, brake = tmp_path / "run", tmp_path / "brake"
     brake.touch()
@@ -62,6 +63,7 @@ def test_a_signal_to_torchrun_with_workers_running(job, uninterrupted, tmp_path,
     assert_same_run(run, uninterrupted)
 
 
+@pytest.mark.any_recipe
 def test_two_agents_sharded_within_and_replicated_across_match_one_process(job, tmp_path, start):
     command = ["launch/node.sh", job.script, *job.flags(tmp_path / "nodes", "--shard-within-node")]
     meeting = {"NODES": "2", "HEAD": "127.0.0.1", "PORT": str(free_port())}

@@ -33,10 +33,10 @@ def test_stopping_anywhere_changes_no_bit_and_rereads_no_media(job, uninterrupte
     run, done = tmp_path / "run", 0
     for stop in (2, 3, 5, 7, 8):  # within the first epoch, at its end, within later ones
         log = tmp_path / f"opened-{stop}"
-        probe = partial(log_opened, job.media[0].parent, log)
+        probe = partial(log_opened, job.data.parent / "media", log)
         job.run(run, "--stop-after", stop, "--num-workers", workers, processes=2, probe=probe)
         assert checkpoint_steps(run)[-1] == stop and (run / "config.json").exists() == (stop == 8)
-        if done and (workers == 0 or stop == 8):  # workers read ahead, past --stop-after
+        if job.media and done and (workers == 0 or stop == 8):  # workers read ahead, past --stop-after
             needed = [sample for step in range(done + 1, stop + 1) for sample in order_of(run).of_step(step)]
             assert opened(log) == {job.media[sample] for sample in needed}
         done = stop
@@ -100,11 +100,12 @@ def test_a_branch_with_the_same_flags_is_the_same_run(job, uninterrupted, tmp_pa
 
 
 def test_a_branch_with_another_batch_size_takes_the_next_samples(job, uninterrupted, tmp_path):
-    probe = partial(log_opened, job.media[0].parent, tmp_path / "opened")
+    probe = partial(log_opened, job.data.parent / "media", tmp_path / "opened")
     more = ("--resume-from", uninterrupted / "checkpoints/step-4", "--global-batch-size", 6, "--train-iters", 5)
     job.run(tmp_path / "run", *more, "--lr", 0, probe=probe)
     order = order_of(uninterrupted)
-    assert opened(tmp_path / "opened") == {job.media[sample] for sample in order.of_step(5) + order.of_step(6)}
+    assert opened(tmp_path / "opened") == {job.media[n] for n in order.of_step(5) + order.of_step(6) if job.media}
+    assert metrics(tmp_path / "run")[0]["tokens"] == sum(row["tokens"] for row in metrics(uninterrupted)[4:6])
     found, start = checkpoint_tensors(tmp_path / "run", 5), checkpoint_tensors(uninterrupted, 4)
     assert all(torch.equal(found[key], start[key]) for key in start if key.startswith("weight/"))
 

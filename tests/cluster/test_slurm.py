@@ -93,6 +93,7 @@ def steps_done(run):
     return len(metrics(run)) if (run / "metrics.jsonl").exists() else 0
 
 
+@pytest.mark.any_recipe
 def test_a_job_requeues_until_it_finishes_but_never_after_a_failure_or_a_cancel(slurm, job, tmp_path):
     run, log, brake, length = tmp_path / "run", tmp_path / "log", tmp_path / "brake", ("--train-iters", 40)
     command = ["tests/cluster/paced.py", brake, job.script, *job.flags(run, *length, "--num-workers", 1)]
