@@ -19,7 +19,8 @@ import torch
 
 import common.export
 import common.weights
-from benchmarks.ming import ROOT, WORKLOADS, write_workload
+from benchmarks.harness import ROOT
+from benchmarks.ming import WORKLOADS, write_workload
 from common.checkpoints import Checkpoints
 from common.files import write_json
 from common.flags import parse_flags

@@ -3,8 +3,6 @@
 import json
 import random
 import string
-import subprocess
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,13 +10,11 @@ from typing import Any
 import torch
 from PIL import Image
 
-from common.metrics import read_metrics
+from benchmarks.harness import Steps, run_programs
 from recipes.ming.random_model import train_tokenizer, write_random_weights, write_settings
 
-ROOT = Path(__file__).parent.parent
 TEMPLATE_TOKENS = 6  # two role markers of three tokens each
 SUPERVISED_SHARE = 0.4
-LR = 5e-6
 
 
 @dataclass(frozen=True)
@@ -75,32 +71,11 @@ def write_workload(workload: Workload, folder: Path) -> None:
             file.write(json.dumps({"messages": messages, "images": ["picture.png"] * bool(side)}) + "\n")
 
 
-def run(size: str, folder: Path, device: torch.device) -> dict[str, list[dict[str, Any]]]:
-    """Each contender's steps. Each has a process of its own, so that its peak memory is its own."""
+def run(size: str, folder: Path, device: torch.device) -> Steps:
     workload = WORKLOADS[size]
     write_workload(workload, folder)
     write_random_weights(folder / "model", device=device.type)
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-    rows = {}
-    for name, steps in workload.steps.items():
-        flags = ["--load", folder / "model", "--data-path", folder / "data.jsonl", "--save", folder / name]
-        flags += ["--global-batch-size", workload.samples, "--micro-batch-tokens", workload.micro_batch_tokens]
-        flags += ["--cache-dir", folder, "--train-iters", steps + 1, "--stop-after", steps]
-        flags += ["--lr", LR, "--lr-schedule", "constant", "--warmup-ratio", 0]
-        program = [ROOT / "train_ming_fsdp.py"] if name == "ours" else ["-m", "benchmarks.ming_baselines", name]
-        print(f"--- {name}", flush=True)
-        _run_steps([sys.executable, *program, *flags, *workload.flags], last_line=f"step {steps}/")
-        rows[name] = read_metrics(folder / name)
-    return rows
-
-
-def _run_steps(command: list[Any], last_line: str) -> None:
-    """End the program after its last step: a checkpoint would only take time and disk."""
-    with subprocess.Popen(list(map(str, command)), cwd=ROOT, stdout=subprocess.PIPE, text=True) as program:
-        for line in program.stdout or []:
-            print(line, end="", flush=True)
-            if line.startswith(last_line):
-                program.kill()
-                return
-    raise subprocess.CalledProcessError(program.returncode, program.args)
+    flags = ["--global-batch-size", workload.samples, "--micro-batch-tokens", workload.micro_batch_tokens]
+    return run_programs(
+        "train_ming_fsdp.py", "benchmarks.ming_baselines", workload.steps, folder, flags + workload.flags
+    )

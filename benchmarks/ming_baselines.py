@@ -18,20 +18,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import Qwen2MoeConfig, Qwen2MoeModel
 from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeMLP
 
+from benchmarks.harness import time_baseline
 from common.attention import PACKED_ATTENTION
 from common.flags import compute_dtype, parse_flags
 from common.hub import find_folder
 from common.loader import to_device
-from common.metrics import Metrics
 from common.model_folder import ModelFolder
 from common.packing import plan_passes
 from common.sharding import allocate, parameters_on_meta
-from common.speed import StepTimer
 from common.world import World, join_world
 from recipes.ming.batch import Batch
 from recipes.ming.data import ChatData
@@ -118,31 +115,13 @@ def main(style: str, cfg: Config, world: World) -> None:
     allocate(model, world.device)
     for name, parameter in model.named_parameters():
         parameter.data = model.read_weight(name, source).to(world.device, torch.float32 if is_stock else dtype)
-    mesh = init_device_mesh(world.device.type, (1,))
-    for module in (*model.model.layers, model):
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
-    optimizer = torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=is_stock or None)
 
     data = ChatData(cfg.data_path, MingChat(source.path, config), cfg.load, cfg, world, max_length=cfg.seq_length)
     plan = plan_passes(data.lengths, 1, cfg.micro_batch_tokens, None if is_stock else 1)
     batches = [
         to_device(data.collate([data.load(one) for one in samples], samples), world.device) for (samples,) in plan
     ]
-    targets = sum(len(batch.target_ids) for batch in batches)
-
-    cfg.save.mkdir()
-    steps = range(1, (cfg.stop_after or 1) + 1)
-    metrics, timer = Metrics(cfg.save, cfg, steps, world), StepTimer(world)
-    for step in timer.watch(steps):
-        total = torch.zeros((), device=world.device)
-        for batch in batches:
-            loss = model(batch) / targets
-            loss.backward()
-            total += loss.detach()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), cfg.clip_grad)
-        optimizer.step()
-        optimizer.zero_grad()
-        metrics.log(step, {"loss": total.item(), **timer.measure(sum(data.lengths), flops=0)})
+    time_baseline(model, batches, is_stock, cfg, world)
 
 
 if __name__ == "__main__":

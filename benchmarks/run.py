@@ -17,7 +17,7 @@ from typing import Any, Literal
 import torch
 import tyro
 
-from benchmarks import ming
+from benchmarks import anole, ming
 from common.errors import UserError, exit_on_user_error
 from common.files import write_json
 from common.flags import parse_flags
@@ -29,9 +29,9 @@ FIRST_LOSS_TOLERANCE = {"cpu": 1e-4, "cuda": 5e-3}  # relative; float32 and bf16
 
 @dataclass
 class Config:
-    recipe: tyro.conf.Positional[Literal["ming"]]
+    recipe: tyro.conf.Positional[Literal["ming", "anole"]]
     size: Literal["full", "tiny", "lora-80gb"] = "full"
-    """full: real widths, 4 layers. lora-80gb: all 28 layers and the tower, ours alone; needs 40 GB of disk."""
+    """full: real widths, a few layers. lora-80gb: the whole of Ming, ours alone; needs 40 GB of disk."""
     json: Path | None = None
     """Where to write the results."""
     scratch: Path | None = None
@@ -66,12 +66,15 @@ def summarise(rows: list[dict[str, Any]], flops_per_token: float, peak: float) -
 
 def main(cfg: Config) -> None:
     device = pick_device()
+    recipe: Any = {"ming": ming, "anole": anole}[cfg.recipe]
+    if cfg.size not in recipe.WORKLOADS:
+        raise UserError(f"--size for {cfg.recipe} is one of: {', '.join(recipe.WORKLOADS)}.")
     if cfg.size != "tiny" and device.type != "cuda":
         raise UserError(f"--size {cfg.size} needs a CUDA GPU. Use --size tiny here.")
     if cfg.size == "full" and importlib.util.find_spec("liger_kernel") is None:
         raise UserError("the stock baseline needs Liger: pip install -r benchmarks/requirements.txt")
     with tempfile.TemporaryDirectory(dir=cfg.scratch) as scratch:
-        steps = ming.run(cfg.size, Path(scratch), device)
+        steps = recipe.run(cfg.size, Path(scratch), device)
 
     peak = peak_flops(device) or matrix_product_flops(device)
     flops_per_token = steps["ours"][-1]["flops"] / steps["ours"][-1]["tokens"]
