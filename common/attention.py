@@ -45,7 +45,7 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     """(1, tokens, heads, head size). No token sees another sample. The names are transformers'.
 
-    With a `key_value_cache`, the first row holds the prompts, and each later one a token for each prompt.
+    With a `key_value_cache`, the first row holds the prompts, and each later one equally many tokens of each.
     """
     if key_value_cache is not None:
         if key_value_cache.has_prompts:

@@ -121,8 +121,20 @@ def best_of(checkpoints: list[Checkpoint], metric: str | None) -> Checkpoint | N
 
 
 def prune(folder: Path, keep_last: int, keep_best: str | None) -> None:
+    """Leave the newest `keep_last` checkpoints (0: all), and the best."""
+    if keep_last:
+        _remove(folder, slice(-keep_last), keep_best)
+
+
+def remove_all(folder: Path, keep_best: str | None) -> None:
+    _remove(folder, slice(None), keep_best)
+    if not any(folder.iterdir()):
+        folder.rmdir()
+
+
+def _remove(folder: Path, oldest: slice, keep_best: str | None) -> None:
     whole, _ = survey(folder)
     best = best_of(whole, keep_best)
-    for checkpoint in whole[:-keep_last] if keep_last else []:
+    for checkpoint in whole[oldest]:
         if checkpoint is not best:
             shutil.rmtree(checkpoint.path.rename(hidden_name(folder, checkpoint.step)))

@@ -11,22 +11,41 @@ STEPS_BETWEEN_LOOKS = 16  # looking for stop tokens makes the host wait for the 
 
 
 class KeyValueCache:
-    """Keys and values of several sequences, which the attention function fills and reads."""
+    """Keys and values of several sequences, which the attention function fills and reads.
+
+    Slots from a sequence's length on are never read, so lowering `lengths` takes tokens back.
+    """
 
     def __init__(self, prompt_lengths: Sequence[int], new_tokens: int, device: torch.device) -> None:
-        self.new_tokens, self.has_prompts = new_tokens, False
+        self.has_prompts = False
         self.lengths = torch.tensor(prompt_lengths, device=device)  # (sequences,): the next token's position
-        self._rows = torch.arange(len(prompt_lengths), device=device)
-        self._slots = torch.arange(max(prompt_lengths) + new_tokens, device=device)
-        self._is_prompt = self._slots < self.lengths[:, None]  # (sequences, slots)
+        self._slots = torch.arange(0, device=device)
         self._layers: dict[nn.Module, list[Tensor]] = {}  # keys and values, each (sequences, heads, slots, size)
+        self.make_room(new_tokens)
+        self._is_prompt = self._slots < self.lengths[:, None]  # (sequences, slots)
+
+    def make_room(self, new_tokens: int) -> None:
+        """For so many more tokens in each sequence. Call it between calls of `decode`, not inside one."""
+        self.new_tokens, longest = new_tokens, int(self.lengths.max())
+        if (missing := longest + new_tokens - len(self._slots)) > 0:
+            self._slots = torch.arange(longest + new_tokens, device=self.lengths.device)
+            for stored in self._layers.values():
+                stored[:] = [F.pad(x, (0, 0, 0, missing)) for x in stored]
         # A graph replays the same shapes, so it attends over every slot. Eager steps skip the empty ones.
-        self.slots_in_use = len(self._slots) if uses_graphs(device) else max(prompt_lengths) + 1
+        self._spare_slots = len(self._slots) if uses_graphs(self.lengths.device) else 0
+        self._longest = longest
+
+    def select(self, sequences: Sequence[int]) -> None:
+        """Go on with these sequences only. One that is named twice is copied."""
+        rows = torch.tensor(sequences, device=self.lengths.device)
+        self.lengths = self.lengths[rows]
+        for stored in self._layers.values():
+            stored[:] = [x[rows] for x in stored]
 
     def store_prompts(self, layer: nn.Module, key: Tensor, value: Tensor) -> None:
         """From a packed row (1, heads, tokens, size)."""
         self._layers[layer] = [
-            x.new_zeros(len(self._rows), x.size(1), len(self._slots), x.size(3)) for x in (key, value)
+            x.new_zeros(len(self.lengths), x.size(1), len(self._slots), x.size(3)) for x in (key, value)
         ]
         for stored, x in zip(self._layers[layer], (key, value), strict=True):
             stored.transpose(1, 2)[self._is_prompt] = x[0].transpose(0, 1)
@@ -34,21 +53,25 @@ class KeyValueCache:
     def attend(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        """(1, sequences, heads, size), from one new token for each sequence: (1, heads, sequences, size)."""
+        """(1, tokens, heads, size), from equally many new tokens for each sequence: (1, heads, tokens, size)."""
+        query, key, value = (x[0].unflatten(1, (len(self.lengths), -1)).transpose(0, 1) for x in (query, key, value))
+        sequences, heads, new, size = query.shape
+        positions = self.lengths[:, None] + self._slots[:new]  # (sequences, new)
         for stored, x in zip(self._layers[layer], (key, value), strict=True):
-            new = x.permute(2, 1, 0, 3)
-            stored.scatter_(2, self.lengths.view(-1, 1, 1, 1).expand_as(new), new)
-        keys, values = (stored[:, :, : self.slots_in_use] for stored in self._layers[layer])
-        age = self.lengths[:, None] - self._slots[: self.slots_in_use]
+            stored.scatter_(2, positions[:, None, :, None].expand_as(x), x)
+        in_use = slice(self._longest + new + self._spare_slots)
+        keys, values = (stored[:, :, in_use] for stored in self._layers[layer])
+        age = positions[:, None, :, None] - self._slots[in_use]
         is_visible = (age >= 0) & (age < window) if window else age >= 0
         # The query heads that share a key head stand where a prompt's tokens would.
-        grouped = query[0].transpose(0, 1).unflatten(1, (key.size(1), -1))
-        attended = F.scaled_dot_product_attention(grouped, keys, values, is_visible[:, None, None], scale=scale)
-        return attended.flatten(1, 2)[None]
+        grouped = query.reshape(sequences, key.size(1), -1, size)
+        is_visible = is_visible.repeat(1, 1, heads // key.size(1), 1) if new > 1 else is_visible
+        attended = F.scaled_dot_product_attention(grouped, keys, values, is_visible, scale=scale)
+        return attended.reshape(query.shape).transpose(1, 2).flatten(0, 1)[None]
 
     def advance(self) -> None:
         self.lengths += 1
-        self.slots_in_use = min(self.slots_in_use + 1, len(self._slots))
+        self._longest += 1
 
 
 @torch.no_grad()
@@ -118,21 +141,22 @@ def run_and_capture(work: Callable[[], None]) -> Callable[[], None]:
     return graph.replay
 
 
-def nucleus(logits: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor]:
-    """The likeliest tokens that together reach `top_p`: their probabilities, highest first, and their ids."""
-    probabilities, ids = (logits.float() / temperature).softmax(-1).sort(descending=True, stable=True)
+def nucleus(logits: Tensor, temperature: float, top_p: float, top_k: int = 0) -> tuple[Tensor, Tensor]:
+    """The likeliest of the first `top_k` tokens (0: all) that reach `top_p`: probabilities, highest first, and ids."""
+    logits, ids = logits.topk(top_k) if 0 < top_k < logits.size(-1) else logits.sort(descending=True, stable=True)
+    probabilities = (logits.float() / temperature).softmax(-1)
     probabilities = probabilities * (probabilities.cumsum(-1) - probabilities <= top_p)
     return probabilities / probabilities.sum(-1, keepdim=True), ids
 
 
-def sample(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) -> Tensor:
+def sample(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float, top_k: int = 0) -> Tensor:
     """(sequences,). The caller draws `uniforms` (sequences, 1), so a result need not depend on the batch.
 
     Temperature 0 takes the likeliest token.
     """
     if temperature == 0:
         return logits.argmax(-1)
-    probabilities, ids = nucleus(logits, temperature, top_p)
+    probabilities, ids = nucleus(logits, temperature, top_p, top_k)
     rank = ((probabilities.cumsum(-1) <= uniforms) & (probabilities > 0)).sum(-1, keepdim=True)
     last = (probabilities > 0).sum(-1, keepdim=True) - 1  # rounding may leave the total just short of 1
     # A model that has diverged gives NaN, and an index of -1 would end a job on CUDA.

@@ -21,9 +21,11 @@ from common.model_folder import (
     PROCESSOR_FILES,
     ModelFolder,
     Weights,
+    create_shards,
     processor_files,
     write_tensor,
 )
+from common.new_tokens import CHOSEN, ResizedTables
 from common.run_folder import RUN_FILES, is_run_folder
 from common.sharding import reshard
 from common.weights import Layout
@@ -72,6 +74,22 @@ def write_export(
                 for key, rows in zip(stored.keys, whole.chunk(len(stored.keys)), strict=True):
                     place = source.tensors[key]
                     write_tensor(replace(place, file=staging / place.file.name), rows.mT if stored.transposed else rows)
+
+
+def write_resized(
+    model: nn.Module, trained: TrainedWeights, source: ResizedTables, layout: Layout, staging: Path
+) -> None:
+    """New weight files, for a model whose embedding tables have another length than their source's."""
+    places = create_shards(staging, {key: spec for key, spec in source.tensors.items() if not key.endswith(CHOSEN)})
+    for key in places.keys() - changed_keys(model, layout):
+        write_tensor(places[key], source.read(key))
+    for name, whole in changed_weights(model, trained, source, layout, staging):
+        key = layout[name][0].keys[0]
+        if key.endswith(CHOSEN):
+            key, whole = key.removesuffix(CHOSEN), source.with_chosen_rows(key.removesuffix(CHOSEN), whole)
+        copies = next(keys for keys in ([one.keys[0] for one in ones] for ones in layout.values()) if key in keys)
+        for copy in copies:  # a tied weight may be stored twice
+            write_tensor(places[copy], whole)
 
 
 def changed_keys(model: nn.Module, layout: Layout) -> set[str]:

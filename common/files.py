@@ -26,8 +26,12 @@ def flush_to_disk(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")  # two writers must not share it
-    partial.write_text(text, encoding="utf-8")
+    partial.write_bytes(content)
     flush_to_disk(partial)
     partial.replace(path)
 

@@ -26,12 +26,15 @@ if TYPE_CHECKING:
     NeededText = str
     NeededPath = Path
     NeededNumber = float
+    NeededCount = int
 else:
     NeededText = str | None
     NeededPath = Path | None
     NeededNumber = float | None
+    NeededCount = int | None
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+LENGTH_FLAGS = {"train_iters", "epochs"}  # giving one overrides a default for either
 BOOLEAN_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -105,6 +108,8 @@ class CommonFlags:
     """Most minutes between checkpoints. 0: no limit."""
     keep_last: int = 2
     """How many of the newest checkpoints stay. 0: all."""
+    save_only_model: bool = False
+    """Remove the checkpoints once the run has finished, except the best. It cannot be extended then."""
     keep_best: str | None = None
     """Also keep the checkpoint with the best value of this validation metric, such as val_loss."""
     resume_from: Path | None = None
@@ -122,6 +127,8 @@ class CommonFlags:
 
     eval_every: int = 0
     """Steps between validations. There is always one after the last step."""
+    log_every: int = 1
+    """Steps between lines on the console. metrics.jsonl gets every step."""
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Where metrics go besides the console and metrics.jsonl."""
     check: bool = False
@@ -139,8 +146,14 @@ class CommonFlags:
         | {"recompute", "no_compile", "deterministic", "num_workers", "eval_every", "report_to", "check"}
         | {"shard_within_node", "collective_timeout", "save_every", "save_minutes", "keep_last", "keep_best"}
         | {"stop_after", "time_limit", "max_bad_steps", "max_bad_samples", "cache_dir", "profile"}
+        | {"save_only_model", "log_every"}
     )
     validation_metrics: ClassVar[tuple[str, ...]] = ("val_loss",)
+    flag_aliases: ClassVar[Mapping[str, str]] = {}  # the original's name for a flag, and ours
+
+    def other_defaults(self, given: set[str]) -> dict[str, Any]:
+        """Values that the flags so far imply, such as a settings file's. Those `given` on the command line win."""
+        return {}
 
     def validate(self) -> None:
         needed = ["save"] if self.demo else ["load", "data_path", *([] if self.check or self.dry_run else ["save"])]
@@ -149,7 +162,7 @@ class CommonFlags:
         if self.train_iters is not None and self.epochs is not None:
             raise UserError("give --train-iters or --epochs, not both.")
         self.require_range(1, math.inf, "global_batch_size", "micro_batch_size", "micro_batch_tokens")
-        self.require_range(1, math.inf, "train_iters", "stop_after", "max_bad_steps")
+        self.require_range(1, math.inf, "train_iters", "stop_after", "max_bad_steps", "log_every")
         self.require_range(0, math.inf, "lr", "weight_decay", "clip_grad", "lora_rank", "lora_alpha")
         self.require_range(0, math.inf, "epochs", "num_workers", "eval_every")
         self.require_range(0, math.inf, "save_every", "save_minutes", "keep_last", "max_bad_samples")
@@ -199,12 +212,14 @@ def parse_flags(
     args: Sequence[str] | None = None,
 ) -> Flags:
     """Fill a dataclass from the command line. Under --demo, `demo_defaults` replace its defaults."""
-    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
-    switches = {flag_name(field.name) for field in fields if field.type is bool}
-    args = _fold_boolean_values(sys.argv[1:] if args is None else args, switches)
-    defaults = dict(demo_defaults or {}) if "--demo" in args else {}
-    if any(arg.split("=")[0] == "--epochs" for arg in args):
-        defaults.pop("train_iters", None)
+    fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    aliases = getattr(cls, "flag_aliases", {})
+    args = [_our_spelling(arg, aliases) for arg in (sys.argv[1:] if args is None else args)]
+    given = {name for name in fields if any(arg.partition("=")[0] == flag_name(name) for arg in args)}
+    args, switches = _take_switches(args, {flag_name(name): name for name in fields if fields[name].type is bool})
+    if aliases:
+        pairs = (f"--{theirs} ({flag_name(ours)})" for theirs, ours in aliases.items())
+        description = f"{description}\n\nAlso accepted: {', '.join(pairs)}."
 
     complaint = io.StringIO()
     is_main = os.environ.get("RANK", "0") == "0"
@@ -214,42 +229,57 @@ def parse_flags(
             contextlib.redirect_stderr(complaint),
             contextlib.redirect_stdout(sys.stdout if is_main else io.StringIO()),
         ):
-            flags = tyro.cli(
-                cls,
-                args=args,
-                description=description,
-                default=cls(**defaults) if defaults else tyro.MISSING_NONPROP,
-                config=(tyro.conf.FlagCreatePairsOff,),
-            )
+            flags = tyro.cli(cls, args=args, description=description, config=(tyro.conf.FlagCreatePairsOff,))
     except SystemExit as stop:
         if not stop.code:
             raise
         raise UserError(f"cannot read the command line.\n{complaint.getvalue().rstrip()}") from None
 
-    for field in fields:  # a shell leaves the tilde in --flag=~/x alone
-        if isinstance(value := getattr(flags, field.name), Path):
-            setattr(flags, field.name, value.expanduser())
+    vars(flags).update(switches)
+    _expand_tildes(flags)
     if isinstance(flags, CommonFlags):
+        given |= LENGTH_FLAGS if given & LENGTH_FLAGS else set()
+        _fill_in(flags, (demo_defaults or {}) if flags.demo else {}, given)
+        _fill_in(flags, flags.other_defaults(given), given)
         flags.validate()
     return flags
 
 
-def _fold_boolean_values(args: Sequence[str], switches: set[str]) -> list[str]:
+def notify(message: str) -> None:
+    """For notes about the flags, which every rank reads before there is a `World`."""
+    if os.environ.get("RANK", "0") == "0":
+        print(message, flush=True)
+
+
+def _fill_in(flags: CommonFlags, defaults: Mapping[str, Any], given: set[str]) -> None:
+    vars(flags).update({name: value for name, value in defaults.items() if name not in given})
+    _expand_tildes(flags)
+
+
+def _expand_tildes(flags: Any) -> None:
+    """A shell leaves the tilde in --flag=~/x alone."""
+    vars(flags).update({name: value.expanduser() for name, value in vars(flags).items() if isinstance(value, Path)})
+
+
+def _our_spelling(arg: str, aliases: Mapping[str, str]) -> str:
+    if not (flag := re.fullmatch(r"--([\w-]+)(=.*)?", arg, re.DOTALL)):
+        return arg
+    name = flag[1].replace("-", "_")
+    return flag_name(aliases.get(name, name)) + (flag[2] or "")
+
+
+def _take_switches(args: Sequence[str], switches: Mapping[str, str]) -> tuple[list[str], dict[str, bool]]:
     """Launch scripts often say `--flag True` or `--flag=false`, where tyro wants the flag or nothing."""
-    folded: list[str] = []
-    pending = list(args)
+    others, values, pending = [], {}, list(args)
     while pending:
         arg = pending.pop(0)
         name, _, value = arg.partition("=")
-        name = name.replace("_", "-")
         if name not in switches:
-            folded.append(arg)
+            others.append(arg)
             continue
         if not value and pending and pending[0].lower() in BOOLEAN_WORDS:
             value = pending.pop(0)
         if value and value.lower() not in BOOLEAN_WORDS:
             raise UserError(f"{name} takes true or false, not {value!r}.")
-        folded = [earlier for earlier in folded if earlier != name]
-        if not value or BOOLEAN_WORDS[value.lower()]:
-            folded.append(name)
-    return folded
+        values[switches[name]] = not value or BOOLEAN_WORDS[value.lower()]
+    return others, values

@@ -1,6 +1,7 @@
 """Finding a model by its folder or its hub id, with one download for the whole job."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from common.errors import UserError
@@ -33,8 +34,12 @@ def find_folder(name: str, flag: str = "--load", takes_pickles: bool = False) ->
 
 
 def find_folder_once(name: str, world: World, flag: str = "--load", takes_pickles: bool = False) -> Path:
+    return download_once(lambda: find_folder(name, flag, takes_pickles), world)
+
+
+def download_once(download: Callable[[], Path], world: World) -> Path:
     """Rank 0 downloads. Only a node that cannot see its cache downloads too, once. A collective."""
-    path = world.on_main(lambda: find_folder(name, flag, takes_pickles))
-    if world.local_rank == 0 and not path.is_dir():
-        path = find_folder(name, flag, takes_pickles)
+    path = world.on_main(download)
+    if world.local_rank == 0 and not path.exists():
+        path = download()
     return world.gather(path)[world.rank - world.local_rank]

@@ -17,8 +17,8 @@ Batch = TypeVar("Batch", covariant=True)
 Tensors = TypeVar("Tensors")
 
 
-class Samples(Protocol[Batch]):
-    """What the loader needs of a recipe's data."""
+class Samples(Protocol):
+    """What a run needs of a recipe's data."""
 
     bad: BadSamples
 
@@ -32,6 +32,10 @@ class Samples(Protocol[Batch]):
     def load(self, sample: int) -> Any:
         """The sample with its media decoded. A MediaError drops it whole."""
 
+
+class Packable(Samples, Protocol[Batch]):
+    """What the loader needs."""
+
     def collate(self, loaded: list[Any], on_all_ranks: list[int]) -> Batch:
         """Pack what was loaded, which may be nothing. `on_all_ranks` are all the samples of the same pass."""
 
@@ -44,7 +48,7 @@ class _Pass(NamedTuple):
 
 
 def training_batches(
-    data: Samples[Batch], order: SampleOrder, steps: range, cfg: CommonFlags, world: World
+    data: Packable[Batch], order: SampleOrder, steps: range, cfg: CommonFlags, world: World
 ) -> Iterator[tuple[int, list[Batch]]]:
     """Each step with its micro-batches. Every rank gets the same number of them."""
     micro_batches, problems = [], {}
@@ -59,7 +63,7 @@ def training_batches(
             micro_batches, problems = [], {}
 
 
-def validation_batches(data: Samples[Batch], cfg: CommonFlags, world: World) -> Iterator[Batch]:
+def validation_batches(data: Packable[Batch], cfg: CommonFlags, world: World) -> Iterator[Batch]:
     """Every sample once, over all ranks."""
     for _, batch, problems in _load(data, [(0, list(range(len(data.lengths))))], cfg, world):
         _share(problems, data, world)
@@ -78,14 +82,14 @@ def to_device(value: Tensors, device: torch.device) -> Tensors:
     return moved
 
 
-def _share(problems: dict[int, str], data: Samples[Any], world: World) -> None:
+def _share(problems: dict[int, str], data: Samples, world: World) -> None:
     """A collective on the host, so it is also where ranks wait for a peer's slow disk without timing out."""
     if world.sum(len(problems)):
         data.bad.add({sample: text for found in world.gather(problems) for sample, text in found.items()}, world)
 
 
 def _load(
-    data: Samples[Batch], steps: Iterable[tuple[int, list[int]]], cfg: CommonFlags, world: World
+    data: Packable[Batch], steps: Iterable[tuple[int, list[int]]], cfg: CommonFlags, world: World
 ) -> Iterator[tuple[_Pass, Batch, dict[int, str]]]:
     def passes() -> Iterator[_Pass]:
         for step, samples in steps:

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from common.flags import CommonFlags
+from common.new_tokens import NEW_ROWS
 from common.sharding import fill_rows, local_rows
 
 
@@ -66,7 +67,12 @@ def save_adapter(model: nn.Module, trained: Mapping[str, Tensor], folder: Path) 
     """peft's files. Modules that trained in full go in too, so that base plus adapter is the export."""
     config: Any = copy.copy(model.peft_config["default"])  # type: ignore[index]
     config.inference_mode = True
-    config.modules_to_save = sorted({name.rpartition(".")[0] for name in trained if not is_lora_weight(name)}) or None
+    whole = [name for name in trained if not is_lora_weight(name) and not name.startswith(f"{NEW_ROWS}.")]
+    config.modules_to_save = sorted({name.rpartition(".")[0] for name in whole}) or None
+    names = {name: name.replace(".default.", ".") for name in trained}
+    if (rows := getattr(model, NEW_ROWS, None)) is not None:
+        config.trainable_token_indices = dict.fromkeys(rows.tables.values(), rows.id_list)
+        names |= {f"{NEW_ROWS}.{n}": f"{path}.token_adapter.trainable_tokens_delta" for n, path in rows.tables.items()}
     config.save_pretrained(folder)
-    tensors = {f"base_model.model.{name.replace('.default.', '.')}": value for name, value in trained.items()}
+    tensors = {f"base_model.model.{names[name]}": value for name, value in trained.items()}
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})

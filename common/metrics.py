@@ -18,6 +18,8 @@ CONSOLE_FORMATS = {
     "loss": ".4f",
     "text_loss": ".4f",
     "image_loss": ".4f",
+    "generation_loss": ".4f",
+    "retrieval_loss": ".4f",
     "grad_norm": ".3g",
     "lr": ".2e",
     "tokens_per_s": ",.0f",
@@ -47,6 +49,7 @@ class Metrics:
     def __init__(self, folder: Path, cfg: CommonFlags, steps: range, world: World, run_id: str | None = None) -> None:
         """`steps` are those still to do. Their rows, left by a job that was killed, are dropped."""
         self.folder, self.total_steps, self.is_main = folder, steps.stop - 1, world.is_main
+        self.log_every = cfg.log_every
         self.tensorboard: Any = None
         self.wandb: Any = None
         if not self.is_main:
@@ -72,7 +75,8 @@ class Metrics:
             file.write(json.dumps({"step": step, **values, **not_json}) + "\n")
         formats = CONSOLE_FORMATS | {key: ".4f" for key in numbers if key.startswith("val_")}
         shown = [f"{key} {numbers[key]:{spec}}" for key, spec in formats.items() if key in numbers]
-        print(f"step {step}/{self.total_steps}", *shown, sep="  ", flush=True)
+        if step % self.log_every == 0 or step == self.total_steps or "loss" not in values:
+            print(f"step {step}/{self.total_steps}", *shown, sep="  ", flush=True)
         if self.tensorboard:
             for key, value in numbers.items():
                 self.tensorboard.add_scalar(key, value, step)

@@ -19,16 +19,15 @@ from common.records import read_json_object
 
 INDEX = "model.safetensors.index.json"
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-PROCESSOR_FILES = [
+TOKENIZER_FILES = [
     "tokenizer*.json",
     "tokenizer.model",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
-    "*processor_config.json",
-    "chat_template.*",
 ]
+PROCESSOR_FILES = [*TOKENIZER_FILES, "*processor_config.json", "chat_template.*"]
 
 
 @dataclass(frozen=True)

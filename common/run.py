@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from common.checkpoint_folder import MODEL, Checkpoint, newest_whole, open_checkpoint
+from common.checkpoint_folder import MODEL, Checkpoint, newest_whole, open_checkpoint, remove_all
 from common.errors import MediaError, UserError
 from common.faults import BadSteps
 from common.flags import CommonFlags
@@ -17,7 +17,7 @@ from common.job import record_outcome
 from common.loader import Samples
 from common.lock import lock_folder, require_shared
 from common.order import SampleOrder, count_steps, make_order
-from common.run_folder import check_save_folder, describe_run, has_finished, mark_finished, record_run
+from common.run_folder import check_save_folder, describe_run, earlier_flags, has_finished, mark_finished, record_run
 from common.world import World
 
 Flags = TypeVar("Flags", bound=CommonFlags)
@@ -30,7 +30,7 @@ TOKENS_TO_HIDE_COMMUNICATION = 4096  # per rank and step; a rule of thumb for 8 
 class Run:
     cfg: CommonFlags
     world: World
-    data: Samples[Any]
+    data: Samples
     record: dict[str, Any]  # run.json
     start: Checkpoint | None
     order: SampleOrder
@@ -64,13 +64,15 @@ class Run:
 
     def finish(self) -> None:
         self.world.on_main(lambda: mark_finished(self.folder))
+        if self.cfg.save_only_model:
+            self.world.on_main(lambda: remove_all(self.folder / "checkpoints", self.cfg.keep_best))
         self.world.on_main(lambda: record_outcome("finished"))
 
 
 class _SameStep(SampleOrder):
     """For --dry-run: the run's heaviest step, again and again."""
 
-    def __init__(self, order: SampleOrder, steps: int, data: Samples[Any]) -> None:
+    def __init__(self, order: SampleOrder, steps: int, data: Samples) -> None:
         super().__init__(order.samples, order.batch_size, order.seed, order.shuffle)
         batches = (order.of_step(step) for step in range(1, min(steps, 10 * order.steps_per_epoch) + 1))
         self.heaviest = max(batches, key=lambda samples: sum(data.lengths[sample] for sample in samples))
@@ -101,7 +103,23 @@ def checked_save_folder(cfg: Flags, world: World) -> Iterator[Flags]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def open_run(cfg: CommonFlags, world: World, data: Samples[Any], fingerprints: Mapping[str, str]) -> Run | None:
+def settle_batch_size(cfg: CommonFlags, per_rank: int, world: World) -> None:
+    """For recipes whose original counts samples per device. The first start's total holds on any later layout."""
+    if cfg.global_batch_size is not None:
+        return
+
+    def earlier_size() -> int | None:
+        flags = earlier_flags(cfg.save) if cfg.save else None
+        if flags is None and cfg.resume_from:
+            flags = open_checkpoint(cfg.resume_from).state["run"]["flags"]
+        return flags["global_batch_size"] if flags else None
+
+    cfg.global_batch_size = world.on_main(earlier_size) or per_rank * world.size
+    if cfg.global_batch_size != per_rank * world.size:
+        world.print(f"note: the global batch stays {cfg.global_batch_size}, as at the run's first start.")
+
+
+def open_run(cfg: CommonFlags, world: World, data: Samples, fingerprints: Mapping[str, str]) -> Run | None:
     """Lock the run folder and find where to go on from. None if there is nothing to do. A collective."""
     fingerprints = {**fingerprints, "number of samples that fit": str(len(data.lengths))}
     record = world.on_main(lambda: describe_run(cfg, fingerprints))
@@ -138,7 +156,7 @@ def open_run(cfg: CommonFlags, world: World, data: Samples[Any], fingerprints: M
     return Run(cfg, world, data, record, start, order, total_steps)
 
 
-def _still_unreadable(data: Samples[Any], earlier: Iterable[str]) -> dict[int, str]:
+def _still_unreadable(data: Samples, earlier: Iterable[str]) -> dict[int, str]:
     """A file that the user has repaired no longer counts against the budget."""
     problems = {}
     for sample in map(int, earlier):
@@ -159,11 +177,11 @@ def _branch_point(cfg: CommonFlags, fingerprints: Mapping[str, str]) -> Checkpoi
     return checkpoint
 
 
-def _warn_of_idle_ranks(cfg: CommonFlags, world: World, data: Samples[Any]) -> None:
+def _warn_of_idle_ranks(cfg: CommonFlags, world: World, data: Samples) -> None:
     samples = min(cfg.global_batch_size, len(data.lengths))
     tokens_per_rank = samples * sum(data.lengths) / len(data.lengths) / world.size
     if samples < world.size:
-        world.print(f"warning: {world.size - samples} of {world.size} ranks will sit idle. Raise --global-batch-size.")
+        world.print(f"warning: {world.size - samples} of {world.size} ranks may sit idle. Raise --global-batch-size.")
     elif world.size > 1 and world.device.type != "cpu" and tokens_per_rank < TOKENS_TO_HIDE_COMMUNICATION:
         world.print(
             f"warning: with {tokens_per_rank:.0f} tokens a rank in each step, devices will mostly wait for "

@@ -88,6 +88,15 @@ def describe_run(cfg: CommonFlags, fingerprints: Mapping[str, str]) -> dict[str,
     }
 
 
+def earlier_flags(folder: Path) -> dict[str, Any] | None:
+    """Those of the folder's run, unless it has nothing to lose."""
+    if not is_run_folder(folder):
+        return None
+    earlier, metrics = read_json_object(folder / "run.json"), folder / "metrics.jsonl"
+    has_begun = any(folder.glob("checkpoints/step-*")) or (metrics.exists() and metrics.stat().st_size)
+    return earlier.get("flags") if has_begun or earlier.get("finished") else None
+
+
 def has_finished(folder: Path, record: Mapping[str, Any], free_flags: frozenset[str]) -> bool:
     """Refuses a job that is not the folder's own run. A longer run is the same one, and has not finished."""
     if not is_run_folder(folder):
@@ -95,11 +104,10 @@ def has_finished(folder: Path, record: Mapping[str, Any], free_flags: frozenset[
     earlier = read_json_object(folder / "run.json")
     if earlier["format_version"] > FORMAT_VERSION:
         raise UserError(f"{folder} was written by a newer plainloop. Upgrade to use it.")
-    metrics, has_checkpoint = folder / "metrics.jsonl", any(folder.glob("checkpoints/step-*"))
-    if not (has_checkpoint or earlier["finished"] or (metrics.exists() and metrics.stat().st_size)):
-        return False  # there is nothing to lose
+    if (was := earlier_flags(folder)) is None:
+        return False
 
-    was, now = earlier["flags"], record["flags"]
+    now, has_checkpoint = record["flags"], any(folder.glob("checkpoints/step-*"))
     (old_unit, old_length), (unit, length) = _length(was), _length(now)
     is_longer = unit == old_unit and length > old_length
     free_flags |= {unit} if unit == old_unit and length >= old_length else set()
@@ -164,8 +172,8 @@ def _project_files() -> dict[Path, bytes]:
     for name, module in list(sys.modules.items()):
         package, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
         is_ours = package in ("common", "recipes")
-        root = PROJECT if is_ours else script.parent
-        if not isinstance(file, str) or (root.name == "site-packages" and not is_ours):
+        root, own = PROJECT if is_ours else script.parent, f"{script.parent}/{package}"
+        if not isinstance(file, str) or not (is_ours or (root.name != "site-packages" and file.startswith(own))):
             continue
         path = Path(file).resolve() if is_ours else Path(file)
         if path.suffix == ".py" and (path.is_relative_to(root / package) or path == root / f"{package}.py"):

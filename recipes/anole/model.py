@@ -12,6 +12,7 @@ from transformers import ChameleonModel
 from common.attention import PACKED_ATTENTION
 from common.decoding import KeyValueCache
 from common.flags import CommonFlags
+from common.flops import causal_pairs, flops_per_token, matrices_of
 from common.log_probs import TargetLogProbs
 from common.lora import add_lora
 from common.sharding import fill_rows, parameters_on_meta, plain_forward
@@ -101,15 +102,14 @@ class Anole(nn.Module):
         return self.source.row_format if self.image_rows is not None and trained_on == "original" else trained_on
 
     def count_flops(self, batch: Batch) -> float:
-        """A weight costs 2 operations a token forward, 2 for its input's gradient and 2 for its own."""
         through = self.image_rows is None  # in head mode no gradient passes through the layers
-        matrices = [p for name, p in self.model.layers.named_parameters() if "_proj" in name]
-        per_token = sum(2 * p.numel() * (1 + through + p.requires_grad) for p in matrices)
         head = self.lm_head.weight if self.image_rows is None else self.image_rows
-        pairs = sum(length * (length + 1) // 2 for length in batch.lengths) * len(self.blocks)
-        per_pair = (12 if through else 4) * self.source.sizes.hidden_size
-        per_target = 2 * head.numel() * (1 + through + head.requires_grad)
-        return per_token * sum(batch.lengths) + per_pair * pairs + per_target * len(batch.target_ids)
+        per_pair = (12 if through else 4) * self.source.sizes.hidden_size * len(self.blocks)
+        return (
+            flops_per_token(matrices_of(self.model.layers), through) * sum(batch.lengths)
+            + per_pair * causal_pairs(batch.lengths)
+            + flops_per_token([head], through) * len(batch.target_ids)
+        )
 
 
 def _hidden_of(output: Tensor | tuple[Tensor, ...]) -> Tensor:

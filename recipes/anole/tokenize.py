@@ -8,9 +8,9 @@ If it is interrupted, run the same command again, on any number of devices.
 
 import json
 import math
-import shutil
-import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from common.errors import MediaError, UserError, list_problems
-from common.files import flush_to_disk, write_text
 from common.flags import parse_flags
 from common.indexed_records import IndexedRecords
 from common.job import errors_end_the_job
-from common.lock import lock_folder, require_shared
+from common.pieces import Pieces, require_new
 from common.workers import in_workers
 from common.world import World, join_world
 from recipes.anole.layouts import find_source
@@ -79,27 +78,16 @@ def check_records(records: IndexedRecords, vocabulary: Vocabulary, media_folders
 def main(cfg: Config, world: World) -> None:
     if cfg.batch_size < 1 or cfg.num_workers < 0:
         raise UserError("--batch-size must be at least 1, and --num-workers at least 0.")
-    if cfg.output.exists():
-        raise UserError(f"{cfg.output} exists already. Remove it, or choose another --output.")
+    require_new(cfg.output)
     source, records = find_source(cfg.load, world=world), IndexedRecords(cfg.data_path, world)
     media_folders = [cfg.data_dir] if cfg.data_dir else [cfg.data_path.parent, Path()]
     check_records(records, source.vocabulary, media_folders, world)
     vqgan = load_vqgan(source, world.device, with_decoder=False)
 
-    # Finished pieces wait here, under a name that only the same records, VQGAN and media folder give.
-    scratch = cfg.output.with_name(f".{cfg.output.name}.pieces")
-    world.on_main(lambda: lock_folder(scratch, "--output"))
-    require_shared(scratch, world, "--output")
-    name = f"{records.fingerprint[:12]}-{source.fingerprint(f'{VQGAN}encoder.')[:12]}"
-    name += f"-{zlib.crc32(str([folder.resolve() for folder in media_folders]).encode()):08x}"
-    files = [scratch / f"{name}-{piece}.json" for piece in range(math.ceil(len(records) / RECORDS_PER_PIECE))]
-    waiting = world.on_main(lambda: [piece for piece, file in enumerate(files) if not file.exists()])
-    mine = [
-        range(piece * RECORDS_PER_PIECE, len(records))[:RECORDS_PER_PIECE]
-        for piece in waiting[world.rank :: world.size]
-    ]
+    key = [records.fingerprint, source.fingerprint(f"{VQGAN}encoder."), [one.resolve() for one in media_folders]]
+    pieces = Pieces(cfg.output, key, len(records), RECORDS_PER_PIECE, world)
     batches = [
-        piece[start : start + cfg.batch_size] for piece in mine for start in range(0, len(piece), cfg.batch_size)
+        piece[start : start + cfg.batch_size] for piece in pieces.mine for start in range(0, len(piece), cfg.batch_size)
     ]
 
     def load(batch: range) -> tuple[dict[int, str | None], Tensor]:
@@ -114,45 +102,36 @@ def main(cfg: Config, world: World) -> None:
                 faults[record] = f"{records.place(record)}: {error}"
         return faults, torch.stack(pictures) if pictures else torch.empty(0)
 
-    piece: dict[str, list[str]] = {"lines": [], "unreadable": []}
-    progress = tqdm(desc="Tokenizing", total=sum(map(len, mine)), unit=" records", disable=not world.is_main)
-    for faults, pixels in in_workers(load, batches, cfg.num_workers, pin_memory=world.device.type != "cpu"):
-        codes = (one for some in pixels.split(cfg.batch_size) if len(some) for one in vqgan.encode(some))
-        for record, unreadable in faults.items():
-            if unreadable:
-                tqdm.write(f"Skipping {unreadable}")
-                piece["unreadable"].append(unreadable)
-                continue
-            value: Any = records.value(record)
-            tokens = {
-                key: segment_ids(part, codes, source.vocabulary) for key, part in parts_of(value, media_folders).items()
-            }
-            piece["lines"].append(json.dumps(value | tokens) + "\n")
-        progress.update(len(faults))
-        if (record + 1) % RECORDS_PER_PIECE == 0 or record + 1 == len(records):
-            write_text(files[record // RECORDS_PER_PIECE], json.dumps(piece))
-            piece = {"lines": [], "unreadable": []}
-    progress.close()
-    world.barrier()
-    world.on_main(lambda: join_pieces(files, len(records), cfg.output))
+    loaded = in_workers(load, batches, cfg.num_workers, pin_memory=world.device.type != "cpu")
+    for piece in pieces.with_progress("Tokenizing"):
+        lines, unreadable = [], []
+        for faults, pixels in islice(loaded, math.ceil(len(piece) / cfg.batch_size)):
+            codes = (one for some in pixels.split(cfg.batch_size) if len(some) for one in vqgan.encode(some))
+            for record, fault in faults.items():
+                if fault:
+                    tqdm.write(f"Skipping {fault}")
+                    unreadable.append(fault)
+                    continue
+                value: Any = records.value(record)
+                parts = parts_of(value, media_folders)
+                tokens = {name: segment_ids(part, codes, source.vocabulary) for name, part in parts.items()}
+                lines.append(json.dumps(value | tokens) + "\n")
+        pieces.save(piece, json.dumps({"lines": lines, "unreadable": unreadable}).encode())
 
+    def join(contents: Iterator[bytes], joined: Path) -> None:
+        unreadable = []
+        with joined.open("w") as file:
+            for content in map(json.loads, contents):
+                file.writelines(content["lines"])
+                unreadable += content["unreadable"]
+        if len(unreadable) == len(records):
+            pieces.discard()
+            raise UserError(list_problems("no record's pictures could be read. Check --data-dir.", unreadable))
+        if unreadable:
+            print(list_problems(f"Left out {len(unreadable)} records with unreadable pictures:", unreadable))
+        print(f"{len(records) - len(unreadable):,} of {len(records):,} records are in {cfg.output}", flush=True)
 
-def join_pieces(files: list[Path], count: int, output: Path) -> None:
-    scratch, unreadable = files[0].parent, []
-    with (scratch / "joined").open("w") as joined:
-        for file in files:
-            piece = json.loads(file.read_text())
-            joined.writelines(piece["lines"])
-            unreadable += piece["unreadable"]
-    if len(unreadable) < count:
-        flush_to_disk(scratch / "joined")
-        (scratch / "joined").rename(output)
-    shutil.rmtree(scratch, ignore_errors=True)
-    if len(unreadable) == count:
-        raise UserError(list_problems("no record's pictures could be read. Check --data-dir.", unreadable))
-    if unreadable:
-        print(list_problems(f"Left out {len(unreadable)} records with unreadable pictures:", unreadable))
-    print(f"{count - len(unreadable):,} of {count:,} records are in {output}", flush=True)
+    pieces.join(join)
 
 
 if __name__ == "__main__":

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from common.files import write_json
 from common.model_folder import INDEX, ModelFolder
+from common.tiny_tokenizer import train_byte_level
 from recipes.ming.families import build_model
 from recipes.ming.families.ming_chat import CONTROL_TOKENS, ROLE_NAMES
 
@@ -56,15 +57,7 @@ PICTURE_SETTINGS = {
 
 def train_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
     """Byte-level BPE, like Ming's, with Ming's control tokens."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=size, initial_alphabet=alphabet, special_tokens=CONTROL_TOKENS, show_progress=False
-    )
-    tokenizer.train_from_iterator([*ROLE_NAMES.values(), *texts], trainer)
-    return tokenizer
+    return train_byte_level([*ROLE_NAMES.values(), *texts], size, CONTROL_TOKENS)
 
 
 def write_settings(

@@ -1,0 +1,20 @@
+"""Counting a transformer's useful operations, by the rules in docs/performance.md."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+
+def flops_per_token(matrices: Iterable[Tensor], passes_gradient: bool = True) -> int:
+    """A weight costs 2 operations forward, 2 for its input's gradient and 2 for its own."""
+    return sum(2 * matrix.numel() * (1 + passes_gradient + matrix.requires_grad) for matrix in matrices)
+
+
+def matrices_of(module: nn.Module) -> list[Tensor]:
+    return [layer.weight for layer in module.modules() if isinstance(layer, nn.Linear)]
+
+
+def causal_pairs(lengths: Iterable[int], window: int | None = None) -> int:
+    """Query-key pairs that are not masked. Each costs 4 operations per unit of width forward, and 8 backward."""
+    hidden = [(length, max(0, length - (window or length))) for length in lengths]
+    return sum(length * (length + 1) // 2 - past * (past + 1) // 2 for length, past in hidden)
