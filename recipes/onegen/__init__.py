@@ -1,0 +1,1 @@
+"""What only train_onegen.py needs: workflow files, rows, sampling, the model, and the retrieval tools."""

@@ -1,0 +1,108 @@
+"""--demo: a tiny random Llama learns to look up where made-up people live, and to answer from what it finds."""
+
+import json
+import random
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from common.files import write_json
+from common.run_folder import make_demo_folder
+from common.tiny_tokenizer import train_byte_level
+from common.world import World
+from recipes.onegen.ask import answer
+from recipes.onegen.flags import DataFlags
+from recipes.onegen.queries import Queries
+from recipes.onegen.random_model import BOS, EOS, write_random_model
+from recipes.onegen.recall import retrieval_scores
+from recipes.onegen.search import Index, ensure_index
+from recipes.onegen.source import Source
+from recipes.onegen.trained import TrainedModel
+
+Flags = TypeVar("Flags", bound=DataFlags)
+
+QUERY, DOCUMENT, OPEN, CLOSE = "[Query]", "[Document]", "<paragraph>", "</paragraph>"
+DEFAULTS = {
+    "new_tokens": {OPEN: "text starts", CLOSE: "text ends", QUERY: "the question", DOCUMENT: "the document"},
+    "query_markers": (QUERY,),
+    "document_markers": (DOCUMENT,),
+    "query_spans": (OPEN, CLOSE),
+    "query_templator": "MistralTemplator",
+    "loss_type": "InfoNCE",
+    "temperature": 0.1,
+    "group_size": 16,
+    "global_batch_size": 16,
+    "n_neg_per_pos": 2,
+    "train_iters": 400,
+    "lr": 3e-3,
+    "warmup_ratio": 0.05,
+    "eval_every": 100,
+    "log_every": 10,
+    "num_workers": 0,
+}
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+FIRST_NAMES = [start + end for start, end in product(["Bel", "Dor", "Fen", "Kas", "Lim", "Tor"], "aeiou")]
+LAST_NAMES = [
+    start + end for start, end in product(["Ash", "Crow", "Gull", "Mar", "Wyn", "Zel"], ["by", "den", "ik", "ow", "th"])
+]
+TOWNS = [
+    start + end for start, end in product(["Elm", "Oak", "Salt", "Stone"], ["bridge", "field", "ford", "port", "wick"])
+]
+QUESTIONS = ["Where does {} live?", "Which town is {} from?", "Tell me the home of {}."]
+HELD_OUT = 100  # people about whom training never asks
+
+
+def prepare(cfg: Flags) -> Flags:
+    """Write the model and the data under --save, and point the flags that were left unset at them."""
+    folder = make_demo_folder(cfg.save, _write_model_and_data)
+    paths = {"data_path": "train.jsonl", "val_path": "val.jsonl", "db_path": "db.jsonl"}
+    data: Any = {name: getattr(cfg, name) or folder / file for name, file in paths.items()}
+    return replace(cfg, load=cfg.load or str(folder / "model"), **data)
+
+
+def report(cfg: DataFlags, start: Source, held_out: Queries, world: World) -> None:
+    """Score the starting model and the export, both loaded from disk. A collective."""
+    models = [TrainedModel(source, world.device, torch.float32) for source in (start, Source(cfg.save, cfg.save, {}))]
+    before, after = (retrieval_scores(one.model, held_out, cfg, world).get("val_recall@1") for one in models)
+    index_path, trained, maker = cfg.save / "demo" / "db.safetensors", models[1], held_out.maker
+    ensure_index(index_path, trained, held_out.documents, world, "--save")
+    if not world.is_main:
+        return
+    records: Any = [held_out.records.value(n) for n in range(min(HELD_OUT, len(held_out.records)))]
+    questions, replies = ([record["messages"][turn]["content"] for record in records] for turn in (-2, -1))
+    prompts = [maker.prompt(("", ""), question) for question in questions]
+    answers = answer(trained, maker, Index(index_path, trained), prompts, max_new_tokens=16)
+    right = sum(one.text == "[1]" + reply.partition(CLOSE)[2] for one, reply in zip(answers, replies, strict=True))
+    result = {"metric": "recall@1", "before": before, "after": after, "exact_answers": right / len(answers)}
+    write_json(cfg.save / "demo.json", result)
+    print(f"Held-out recall@1: {before} before, {after} after. {right} of {len(answers)} answers are right. Try:")
+    print(f'python -m recipes.onegen.ask --load {cfg.save} --index {index_path} --question "{questions[0]}"')
+
+
+def _write_model_and_data(folder: Path) -> None:
+    generator = random.Random(0)
+    people = generator.sample(list(product(FIRST_NAMES, LAST_NAMES)), len(FIRST_NAMES) * len(LAST_NAMES))
+    files: dict[str, list[Any]] = {"db": [], "train": [], "val": []}
+    for number, (first, last) in enumerate(people):
+        town = generator.choice(TOWNS)
+        fact = f"About {first} {last}: lives in {town}."
+        files["db"].append({"uid": f"{first}_{last}", "messages": _turn(fact, DOCUMENT)})
+        for question in [generator.choice(QUESTIONS)] if number < HELD_OUT else QUESTIONS:
+            namesakes = [f"{first}_{generator.choice(LAST_NAMES)}", f"{generator.choice(FIRST_NAMES)}_{last}"]
+            reply, links = (
+                f"{QUERY}{OPEN}{fact}{CLOSE} In {town}.",
+                {"positive": [f"{first}_{last}"], "negative": [namesakes]},
+            )
+            messages = _turn(question.format(f"{first} {last}"), reply, **links)
+            files["val" if number < HELD_OUT else "train"].append({"messages": messages})
+    for name, records in files.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    texts = [f"[INST] {one['messages'][0]['content']}[/INST] In" for one in files["db"] + files["train"]]
+    write_random_model(folder / "model", train_byte_level(texts, 600, [BOS, EOS]), SIZES)
+
+
+def _turn(question: str, reply: str, **links: Any) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": reply, **links}]

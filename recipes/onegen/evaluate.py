@@ -1,0 +1,96 @@
+"""Evaluate a model on multi-hop questions or entity linking, from the original's config, or on Self-RAG's tasks.
+
+    python -m recipes.onegen.evaluate --config eval.json
+    python -m recipes.onegen.evaluate --load runs/mine --data-path popqa.jsonl --output out.jsonl --embed-template "..."
+
+It runs under torchrun too. If it is interrupted, run the same command again, on any number of devices.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common.errors import UserError, list_problems
+from common.files import write_json
+from common.flags import parse_flags
+from common.job import errors_end_the_job
+from common.pieces import Pieces, require_new
+from common.records import read_records
+from common.run_folder import file_fingerprint
+from common.world import World, join_world
+from recipes.onegen.eval_config import EvalConfig
+from recipes.onegen.linking import LinkingTask
+from recipes.onegen.multi_hop import MultiHopTask
+from recipes.onegen.self_rag import SelfRagFlags, SelfRagTask
+from recipes.onegen.tool_flags import ModelFlags
+
+Task = LinkingTask | MultiHopTask | SelfRagTask
+
+
+@dataclass
+class Config(SelfRagFlags, ModelFlags):
+    config: Path | None = None
+    """An evaluation config. --load, --data-path and --output override it. Without one, the task is Self-RAG's."""
+    data_path: Path | None = None
+    """The test records."""
+    output: Path | None = None
+    """Gets each record with its predictions. The metrics go beside it, into <name>.metrics.json."""
+    aliases: Path | None = None
+    """2WikiMultihopQA's id_aliases.json: other names that count as right."""
+    batch_size: int = 8
+    """Records that are generated side by side."""
+
+
+def open_task(cfg: Config, world: World) -> tuple[Task, Path | None, Path | None]:
+    """With the paths of its records and its output."""
+    if cfg.config is None:
+        if cfg.load is None:
+            raise UserError("give --config, or for Self-RAG --load, --data-path and --output.")
+        return SelfRagTask(cfg.open_model(world), cfg), cfg.data_path, cfg.output
+    config = EvalConfig(cfg.config, cfg.load, world)
+    task = LinkingTask(config) if config.is_linking else MultiHopTask(config, cfg.aliases)
+    return task, cfg.data_path or config.test_path, cfg.output or config.output
+
+
+def checked_records(path: Path, task: Task) -> list[Any]:
+    records, problems = read_records(path), []
+    for place, record in records:
+        try:
+            if not isinstance(record, dict):
+                raise UserError("it must be an object.")
+            task.check(record)
+        except UserError as error:
+            problems.append(f"{place}: {error}")
+    if problems:
+        raise UserError(list_problems(f"{len(problems)} of {len(records)} records are bad:", problems))
+    return [record.value for record in records]
+
+
+def main(cfg: Config, world: World) -> None:
+    task, data_path, output = open_task(cfg, world)
+    if data_path is None or output is None or cfg.batch_size < 1:
+        raise UserError("give --data-path and --output, and a --batch-size of at least 1.")
+    require_new(output)
+    records = checked_records(data_path, task)
+    task.prepare(world)
+
+    def predict(piece: range) -> Iterator[Any]:
+        some = records[piece.start : piece.stop]
+        return (record | found for record, found in zip(some, task.predict(some, piece), strict=True))
+
+    def report() -> None:
+        scores = task.metrics([record.value for record in read_records(output)])
+        write_json(output.with_suffix(".metrics.json"), {"records": len(records), **scores})
+        print(*(f"{name} {value:.4f}" for name, value in scores.items()), f"The predictions are in {output}", sep="\n")
+
+    key = [task.trained.fingerprint, vars(cfg), [file_fingerprint(path) for path in (data_path, cfg.config) if path]]
+    Pieces(output, key, len(records), cfg.batch_size, world).write_lines("Evaluating", predict)
+    world.on_main(report)
+
+
+if __name__ == "__main__":
+    with errors_end_the_job():
+        flags = parse_flags(Config, __doc__)
+        with join_world() as world:
+            main(flags, world)

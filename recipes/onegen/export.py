@@ -1,0 +1,51 @@
+"""Turn any checkpoint into a model folder, in one process and without a GPU.
+
+python -m recipes.onegen.export runs/mine/checkpoints/step-200 --save models/step-200
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from common.checkpoint_folder import open_checkpoint
+from common.checkpoints import read_weights
+from common.errors import exit_on_user_error
+from common.export import check_export_folder
+from common.flags import parse_flags
+from common.hub import find_folder
+from common.lora import lora_flags
+from common.weights import match_layout
+from recipes.onegen.model import OneGen
+from recipes.onegen.source import Source, export_onegen
+
+
+@dataclass
+class Config:
+    checkpoint: tyro.conf.Positional[Path]
+    """A run's checkpoints/step-N."""
+    save: Path
+    """A new folder for the model."""
+    load: str | None = None
+    """The run's base model, if it has moved. A checkpoint holds only what trained."""
+    tokenizer_path: str | None = None
+    """The run's tokenizer, if it is not the base model's and has moved."""
+
+
+def main(cfg: Config) -> None:
+    checkpoint = open_checkpoint(cfg.checkpoint)
+    check_export_folder(cfg.save)
+    flags, base = checkpoint.state["run"]["flags"], find_folder(cfg.load or checkpoint.path_flag("load") or "")
+    tokenizer = cfg.tokenizer_path or checkpoint.path_flag("tokenizer_path")
+    source = Source(base, find_folder(tokenizer, "--tokenizer-path") if tokenizer else base, flags["new_tokens"])
+    checkpoint.require_base(source.folder.fingerprint(), base)
+
+    model = OneGen(source.sizes, source.special_ids, lora_flags(flags))
+    layout = match_layout(model, source.weights, model.stored_as)
+    export_onegen(model, read_weights(checkpoint), source, layout, flags, cfg.save)
+    print(f"The model of step {checkpoint.step} is in {cfg.save}")
+
+
+if __name__ == "__main__":
+    with exit_on_user_error():
+        main(parse_flags(Config, __doc__))

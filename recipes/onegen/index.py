@@ -1,0 +1,39 @@
+"""Embed a document file, for ask, link and mine.
+
+    python -m recipes.onegen.index --load runs/mine --db-path db.jsonl --output db.safetensors
+    torchrun --nproc-per-node 8 -m recipes.onegen.index ...
+
+If it is interrupted, run the same command again, on any number of devices.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.flags import CommonFlags, parse_flags
+from common.job import errors_end_the_job
+from common.world import World, join_world
+from recipes.onegen.documents import Documents
+from recipes.onegen.search import ensure_index
+from recipes.onegen.tool_flags import ModelFlags
+
+
+@dataclass
+class Config(ModelFlags):
+    db_path: Path
+    """The documents, as in training."""
+    output: Path
+    """The index to make. One that is out of date is replaced."""
+
+
+def main(cfg: Config, world: World) -> None:
+    trained = cfg.open_model(world)
+    documents = Documents(cfg.db_path, trained.row_makers(cfg.workflow)[1], CommonFlags(), world)
+    world.print(documents.description)
+    ensure_index(cfg.output, trained, documents, world, "--output")
+
+
+if __name__ == "__main__":
+    with errors_end_the_job():
+        flags = parse_flags(Config, __doc__)
+        with join_world() as world:
+            main(flags, world)

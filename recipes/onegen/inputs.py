@@ -1,0 +1,47 @@
+"""Opening what the flags name. A complaint says which key of the workflow, or which flag, is at fault."""
+
+from pathlib import Path
+
+from common.errors import UserError
+from common.hub import download_once, find_folder_once
+from common.vocabulary import Vocabulary
+from common.world import World
+from recipes.onegen.documents import Documents
+from recipes.onegen.flags import DataFlags, row_formats
+from recipes.onegen.queries import Queries
+from recipes.onegen.rows import RowMaker
+from recipes.onegen.source import Source
+from recipes.onegen.workflow import fetch_if_absent
+
+
+def open_source(cfg: DataFlags, world: World) -> Source:
+    """A collective."""
+    tokenizer = cfg.tokenizer_path and find_folder_once(cfg.tokenizer_path, world, cfg.origin("tokenizer_path"))
+    model = find_folder_once(cfg.load, world, cfg.origin("load"))
+    source = Source(model, tokenizer or model, cfg.new_tokens)
+    source.require_class(cfg.model_class, cfg.origin("model_class"))
+    if cfg.legacy_bpr and (cfg.padding_id or 0) >= source.vocabulary.size:
+        raise UserError(f"{cfg.origin('padding_id')} is {cfg.padding_id}, which is not a token's id.")
+    return source
+
+
+def open_data(cfg: DataFlags, vocabulary: Vocabulary, world: World) -> tuple[Queries, Queries | None]:
+    """The training and the validation records, which share their documents. A collective."""
+
+    def path_of(name: str) -> Path:
+        return download_once(lambda: fetch_if_absent(getattr(cfg, name), cfg.hub_files, cfg.origin(name)), world)
+
+    def open_queries(path: Path) -> Queries:
+        queries = Queries(path, query_maker, documents, cfg, world)
+        world.print(queries.description)
+        queries.expect_draws(cfg.n_pos_per_sent, cfg.n_neg_per_pos, cfg.group_size)
+        return queries
+
+    query_maker, document_maker = (
+        RowMaker(vocabulary, form, tuple(cfg.origin(f"{kind}_{part}") for part in ("templator", "markers", "spans")))
+        for kind, form in zip(("query", "document"), row_formats(vars(cfg)), strict=True)
+    )
+    data_path, db_path = path_of("data_path"), path_of("db_path")
+    documents = Documents(db_path, document_maker, cfg, world)
+    world.print(documents.description)
+    return open_queries(data_path), open_queries(cfg.val_path) if cfg.val_path else None

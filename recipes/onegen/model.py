@@ -1,0 +1,94 @@
+"""The root module: a transformers causal LM that gives its targets' log-probabilities and its markers' states."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Size, Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from common.attention import PACKED_ATTENTION
+from common.decoding import KeyValueCache
+from common.flags import CommonFlags
+from common.flops import causal_pairs, flops_per_token, matrices_of
+from common.log_probs import TargetLogProbs
+from common.lora import add_lora
+from common.new_tokens import CHOSEN, NEW_ROWS, NewRows
+from common.sharding import parameters_on_meta
+from common.weights import Stored
+from recipes.onegen.batch import Batch
+
+
+class OneGen(nn.Module):
+    """Built without weights. Under LoRA, the embedding rows of `special_ids` train too."""
+
+    def __init__(self, sizes: Any, special_ids: Sequence[int] = (), cfg: CommonFlags | None = None) -> None:
+        super().__init__()
+        with parameters_on_meta():
+            stock = AutoModelForCausalLM.from_config(copy.deepcopy(sizes), dtype=torch.float32)
+        self.model, self.lm_head, self.sizes = stock.model, stock.lm_head, stock.config
+        self.model.config._attn_implementation = PACKED_ATTENTION
+        self.target_log_probs = TargetLogProbs()
+        self.new_rows: NewRows | None = None
+        self.is_tied = self.lm_head.weight is self.model.embed_tokens.weight
+        if cfg is not None and cfg.lora_rank:
+            layers = self.model.layers.named_modules(prefix="model.layers")
+            add_lora(self, [name for name, layer in layers if isinstance(layer, nn.Linear)], cfg)
+            tables = {"input": "model.embed_tokens"} | ({} if self.is_tied else {"output": "lm_head"})
+            self.new_rows = NewRows(tables, special_ids, self.width) if special_ids else None
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return list(self.model.layers)
+
+    @property
+    def width(self) -> int:
+        return self.lm_head.in_features
+
+    def forward(self, batch: Batch, vectors_only: bool = False) -> tuple[Tensor, Tensor]:
+        """Log-probabilities (targets,) and vectors (markers, width), in float32."""
+        if self.training:
+            torch.manual_seed(batch.seed)
+        hidden = self.hidden(batch.input_ids, batch.position_ids, batch.boundaries, max(batch.lengths, default=2))
+        vectors = hidden.index_select(0, batch.marker_positions).float()
+        if batch.is_legacy and batch.lengths:
+            norms = hidden.float().unflatten(0, (len(batch.lengths), -1)).norm(dim=1)  # (rows, width)
+            vectors = vectors / norms.clamp(min=1e-12)[batch.marker_positions // batch.lengths[0]]
+        if vectors_only:
+            return vectors.new_zeros(0), vectors
+        head = self.lm_head.weight
+        if self.new_rows is not None:
+            head = self.new_rows.table("input" if self.is_tied else "output", head)
+        hidden = hidden.index_select(0, batch.target_positions)
+        return self.target_log_probs.in_chunks(hidden, head, batch.target_ids), vectors
+
+    def hidden(
+        self, ids: Tensor, positions: Tensor, boundaries: Tensor, longest: int, cache: KeyValueCache | None = None
+    ) -> Tensor:
+        """(tokens, width), after the final norm."""
+        table = self.model.embed_tokens
+        embedded = table(ids) if self.new_rows is None else self.new_rows.embed("input", table, ids)
+        packing = {"cu_seq_lens_q": boundaries, "max_length_q": longest, "key_value_cache": cache}
+        output = self.model(inputs_embeds=embedded[None], position_ids=positions[None], use_cache=False, **packing)
+        return output.last_hidden_state[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.lm_head.weight).float()
+
+    def stored_as(self, name: str, shape: Size) -> Stored:
+        if self.new_rows is not None and name.startswith(f"{NEW_ROWS}."):
+            return Stored([f"{self.new_rows.tables[name.partition('.')[2]]}.weight{CHOSEN}"])
+        return Stored([name])
+
+    def count_flops(self, batch: Batch) -> float:
+        attention = [block.self_attn for block in self.model.layers]
+        windows = [getattr(one, "sliding_window", getattr(self.sizes, "sliding_window", None)) for one in attention]
+        head_size = getattr(self.sizes, "head_dim", None) or self.width // self.sizes.num_attention_heads
+        pairs = sum(causal_pairs(batch.lengths, window) * windows.count(window) for window in set(windows))
+        return (
+            flops_per_token(matrices_of(self.model.layers)) * sum(batch.lengths)
+            + 12 * self.sizes.num_attention_heads * head_size * pairs
+            + flops_per_token([self.lm_head.weight]) * len(batch.target_ids)
+        )

@@ -1,0 +1,66 @@
+"""The starting model with its new tokens, and writing the trained one."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.errors import UserError
+from common.export import TrainedWeights, copy_companions, staged, write_resized
+from common.files import write_json
+from common.model_folder import INDEX, ModelFolder
+from common.new_tokens import ResizedTables
+from common.vocabulary import Vocabulary
+from common.weights import Layout
+from recipes.onegen.architectures import read_sizes, stock_class
+from recipes.onegen.flags import row_formats
+from recipes.onegen.model import OneGen
+
+TABLES = ("model.embed_tokens.weight", "lm_head.weight")
+RECORD, RECORD_FORMAT, RECORD_VERSION = "plainloop.json", "plainloop-onegen", 1
+
+
+class Source:
+    def __init__(
+        self, model: Path, tokenizer: Path, new_tokens: dict[str, str], add_prefix_space: bool = False
+    ) -> None:
+        self.folder, self.tokenizer_folder = ModelFolder(model), tokenizer
+        if blank := [token for token, description in new_tokens.items() if not (token and description)]:
+            raise UserError(f"the special token {blank[0]!r} needs a name and a description.")
+        self.sizes = read_sizes(self.folder)
+        self.vocabulary = vocabulary = Vocabulary(tokenizer, list(new_tokens), add_prefix_space=add_prefix_space)
+        descriptions = {vocabulary.id_of(token): vocabulary.fill(["", text]) for token, text in new_tokens.items()}
+        self.descriptions, size = descriptions, vocabulary.size
+        missing = range(self.sizes.vocab_size, size)
+        if any(id_ not in descriptions for id_ in missing):
+            raise UserError(f"the tokenizer in {tokenizer} has more tokens than the model's {self.sizes.vocab_size}.")
+        self.special_ids = sorted(descriptions)
+        new_ids = sorted({*self.vocabulary.added_ids, *missing})  # a token that is there already keeps its rows
+        self.weights = ResizedTables(self.folder, TABLES, size, new_ids, self._mean_row, self.special_ids)
+        self.resized: dict[str, Any] = {"vocab_size": size}
+        if (getattr(self.sizes, "pad_token_id", None) or 0) >= size:
+            self.resized["pad_token_id"] = None
+        self.sizes.update(self.resized)
+
+    def require_class(self, name: str | None, origin: str) -> None:
+        if name not in (None, "AutoModelForCausalLM", found := stock_class(self.folder)):
+            raise UserError(f"{origin} is {name}, but {self.folder.path} holds a {found}.")
+
+    def _mean_row(self, key: str, id_: int) -> Tensor:
+        return torch.cat([self.folder.read(key, n, n + 1) for n in self.descriptions[id_]]).float().mean(0)
+
+
+def export_onegen(
+    model: OneGen, trained: TrainedWeights, source: Source, layout: Layout, flags: dict[str, Any], folder: Path
+) -> None:
+    """A stock model with the enlarged tokenizer, and the row formats for our tools. `model` needs no weights."""
+    with staged(folder) as staging:
+        stored = source.folder
+        copy_companions(stored.path, [*stored.shards, stored.path / INDEX], source.tokenizer_folder, staging)
+        source.vocabulary.save(staging)
+        write_json(staging / "config.json", stored.config | source.resized | {"architectures": [stock_class(stored)]})
+        formats = dict(zip(("query", "document"), map(asdict, row_formats(flags)), strict=True))
+        write_json(staging / RECORD, {"format": RECORD_FORMAT, "format_version": RECORD_VERSION, **formats})
+        write_resized(model, trained, source.weights, layout, staging)

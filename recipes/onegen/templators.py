@@ -1,0 +1,136 @@
+"""From a conversation to alternating prompt and answer segments of text."""
+
+import re
+import uuid
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jinja2 import TemplateError
+
+from common.errors import UserError
+
+CHAT = "ChatTemplator"  # the tokenizer's own chat template
+
+
+@dataclass(frozen=True)
+class Conversation:
+    system: str | None
+    turns: list[str]  # the user's, the assistant's, the user's, ...
+
+
+@dataclass(frozen=True)
+class Templator:
+    """The first prompt is start + system + prompt; later ones are joiner + prompt."""
+
+    prompt: str = "{text}"
+    answer: str = "{text}"
+    system: str | None = None  # None: a system message is refused. Empty: it is dropped
+    start: str = ""
+    joiner: str = ""
+    has_one_turn: bool = False
+    has_system_in_prompt: bool = False
+
+    def segments(self, conversation: Conversation) -> list[str]:
+        if conversation.system is not None and self.system is None:
+            raise UserError("this templator takes no system message.")
+        if self.has_one_turn and len(conversation.turns) > 2:
+            raise UserError("this templator takes one user message and one answer.")
+        system = "" if conversation.system is None else (self.system or "").format(text=conversation.system)
+        inside, before = (system, "") if self.has_system_in_prompt else ("", system)
+        first, *others = conversation.turns
+        segments = [self.start + before + self.prompt.format(text=inside + first)]
+        for number, text in enumerate(others):
+            segments.append((self.joiner + self.prompt if number % 2 else self.answer).format(text=text))
+        return segments
+
+
+def _llama3_header(role: str) -> str:
+    return f"<|start_header_id|>{role}<|end_header_id|>\n\n"
+
+
+_SELF_RAG = Templator("### Instruction:\n{text}\n\n### Response:\n", "{text}</s>", has_one_turn=True)
+TEMPLATORS = {
+    "DocumentTemplator": Templator(),
+    "EntityLinking_Llama2Templator": Templator(answer=" {text}", has_one_turn=True),
+    "Llama2Templator": Templator(
+        "<s>[INST] {text}[/INST]",
+        "{text} </s>",
+        "<<SYS>>\n{text}\n<</SYS>>\n\n",
+        joiner="\n",
+        has_system_in_prompt=True,
+    ),
+    "Llama3Templator": Templator(
+        _llama3_header("user") + "{text}<|eot_id|>" + _llama3_header("assistant"),
+        "{text}<|eot_id|>",
+        _llama3_header("system") + "{text}<|eot_id|>",
+        start="<|begin_of_text|>",
+    ),
+    "Qwen2Templator": Templator(
+        "<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n",
+        "{text}<|im_end|>",
+        "<|im_start|>system\n{text}<|im_end|>\n",
+        joiner="\n",
+    ),
+    "MistralTemplator": Templator("[INST] {text}[/INST]", "{text}</s>", "", start="<s>"),
+    "GemmaTemplator": Templator(
+        "<start_of_turn>user\n{text}<end_of_turn>\n<start_of_turn>model\n",
+        "{text}<end_of_turn>",
+        "<start_of_turn>system\n{text}<end_of_turn>\n",
+        start="<bos>",
+        joiner="\n",
+    ),
+    "SelfRAG_LLama2Templator": _SELF_RAG,
+    "SelfRAG_Llama2_DocTemplator": _SELF_RAG,
+}
+NAMES = (*TEMPLATORS, CHAT)
+
+
+class ChatTemplator:
+    """An answer ends with the first special token that the template puts after it."""
+
+    system = "{text}"
+
+    def __init__(self, tokenizer: Any) -> None:
+        if not tokenizer.chat_template:
+            raise UserError(f"{CHAT} needs a tokenizer with a chat template. Choose another templator.")
+        self.tokenizer, self.stand_in = tokenizer, uuid.uuid4().hex
+        self.special = re.compile("|".join(re.escape(token) for token in tokenizer.get_added_vocab()))
+
+    def segments(self, conversation: Conversation) -> list[str]:
+        if len(conversation.turns) % 2:
+            return self.segments(replace(conversation, turns=[*conversation.turns, ""]))[:-1]
+        messages = [] if conversation.system is None else [{"role": "system", "content": conversation.system}]
+        for text in conversation.turns[::2]:
+            messages += [{"role": "user", "content": text}, {"role": "assistant", "content": self.stand_in}]
+        try:
+            prompt, *between = self.tokenizer.apply_chat_template(messages, tokenize=False).split(self.stand_in)
+        except TemplateError as error:
+            raise UserError(f"the tokenizer's chat template refuses it: {error}") from None
+        if len(between) != len(conversation.turns) // 2:
+            raise UserError("the tokenizer's chat template leaves out or repeats an answer.")
+        segments = []
+        for answer, after in zip(conversation.turns[1::2], between, strict=True):
+            end = found.end() if (found := self.special.search(after)) else 0
+            space = " " if prompt.endswith(" ") else ""  # tokenizers join it to the word that follows
+            segments += [prompt.removesuffix(space), space + answer + after[:end]]
+            prompt = after[end:]
+        return segments
+
+
+def find_templator(name: str, tokenizer: Any) -> Templator | ChatTemplator:
+    return ChatTemplator(tokenizer) if name == CHAT else TEMPLATORS[name]
+
+
+def parse_conversation(record: Any) -> Conversation:
+    messages = record.get("messages") if isinstance(record, dict) else None
+    if not isinstance(messages, list) or not messages:
+        raise UserError("it needs a list of `messages`.")
+    if not all(isinstance(one, dict) and isinstance(one.get("content"), str) for one in messages):
+        raise UserError("each message needs a `role`, and a `content` in quotes.")
+    system = messages[0]["content"] if messages[0].get("role") == "system" else None
+    turns: list[Any] = messages[system is not None :]
+    for number, role in enumerate([message.get("role") for message in turns] or [None]):
+        if role != (wanted := ("user", "assistant")[number % 2]):
+            place = number + (system is not None)
+            raise UserError(f"message {place} must have the role {wanted}, not {role!r}.")
+    return Conversation(system, [message["content"] for message in turns])

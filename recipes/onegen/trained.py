@@ -1,0 +1,66 @@
+"""A whole model on one device, for the tools."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.errors import UserError
+from common.loader import to_device
+from common.packing import plan_passes
+from common.records import read_json_object
+from common.sharding import allocate, set_storage_dtypes
+from common.weights import load_weights, match_layout
+from recipes.onegen.batch import pack_all_markers
+from recipes.onegen.flags import row_formats
+from recipes.onegen.model import OneGen
+from recipes.onegen.rows import Row, RowFormat, RowMaker
+from recipes.onegen.source import RECORD, RECORD_FORMAT, RECORD_VERSION, Source
+from recipes.onegen.workflow import read_workflow
+
+TOKENS_PER_PASS = 8192
+
+
+class TrainedModel:
+    """The weights are read on first use, so that the user's other files can be checked before."""
+
+    def __init__(self, source: Source, device: torch.device, dtype: torch.dtype) -> None:
+        self.source, self.vocabulary, self.device, self.dtype = source, source.vocabulary, device, dtype
+        self.fingerprint = source.folder.fingerprint()
+
+    @cached_property
+    def model(self) -> OneGen:
+        model = OneGen(self.source.sizes).requires_grad_(False).eval()
+        layout = match_layout(model, self.source.weights, model.stored_as)
+        set_storage_dtypes(model, self.dtype)
+        allocate(model, self.device)
+        load_weights(model, self.source.weights, layout)
+        return model
+
+    def row_makers(self, workflow: Path | None) -> tuple[RowMaker, RowMaker]:
+        """For queries and for documents, as the model was trained."""
+        query, document = row_formats(read_workflow(workflow)) if workflow else _recorded(self.source.folder.path)
+        origins = (str(workflow or self.source.folder.path / RECORD),) * 3
+        return RowMaker(self.vocabulary, query, origins), RowMaker(self.vocabulary, document, origins)
+
+    def embed(self, rows: Sequence[Row]) -> Tensor:
+        """(markers, width): every marker's vector, at unit length, in order."""
+        firsts = list(accumulate((len(row.markers) for row in rows), initial=0))
+        vectors = torch.zeros(firsts[-1], self.model.width, device=self.device)
+        for (share,) in plan_passes([len(row.ids) for row in rows], 1, TOKENS_PER_PASS, None) if rows else []:
+            batch = to_device(pack_all_markers([rows[n] for n in share], [firsts[n] for n in share]), self.device)
+            vectors[batch.slots] = self.model(batch, vectors_only=True)[1]
+        return F.normalize(vectors, dim=-1, eps=1e-8)
+
+
+def _recorded(folder: Path) -> tuple[RowFormat, RowFormat]:
+    record = read_json_object(folder / RECORD) if (folder / RECORD).exists() else {}
+    if record.get("format") != RECORD_FORMAT:
+        raise UserError(f"{folder} was not written by train_onegen.py. Give the --workflow that it was trained with.")
+    if record["format_version"] > RECORD_VERSION:
+        raise UserError(f"{folder} was written by a newer plainloop. Upgrade to use it.")
+    return RowFormat(**record["query"]), RowFormat(**record["document"])

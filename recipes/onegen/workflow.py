@@ -1,0 +1,142 @@
+"""The original's workflow file, read as defaults for the flags."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from common.errors import UserError
+from common.flags import notify
+from common.settings import Settings
+from recipes.onegen.templators import NAMES
+
+# Keys of transformers' TrainingArguments: our flag, and its type.
+TRAIN_KEYS = {
+    "learning_rate": ("lr", float),
+    "num_train_epochs": ("epochs", float),
+    "per_device_train_batch_size": ("group_size", int),
+    "gradient_accumulation_steps": ("gradient_accumulation_steps", int),
+    "gradient_checkpointing": ("recompute", bool),
+    "logging_steps": ("log_every", int),
+    "save_steps": ("save_every", int),
+    "save_only_model": ("save_only_model", bool),
+    "warmup_ratio": ("warmup_ratio", float),
+    "weight_decay": ("weight_decay", float),
+    "max_grad_norm": ("clip_grad", float),
+    "seed": ("seed", int),
+}
+
+
+def read_workflow(path: Path, given: set[str] | None = None, save: Path | None = None) -> dict[str, Any]:
+    """`given` are the flags on the command line, and `save` its --save. Without them, only the formats are read."""
+    file = Settings.read(path)
+    model, loss = file.section("info-model"), file.section("onegen")
+    load, tokenizer = model.get("model_path", str), model.get("tokenizer_path", str, None)
+    flags: dict[str, Any] = {
+        "load": load,
+        "tokenizer_path": None if tokenizer == load else tokenizer,  # so that it follows --load
+        "model_class": model.get("model_class", str, None),
+        "max_length": model.get("max_length", int),
+        "padding_id": model.get("padding_input_id", int, None),
+        "loss_type": loss.choice("loss_type", ("BPR", "InfoNCE")),
+        "temperature": loss.get("info_nce_temperature", float, None),
+        **{key: loss.get(key, int) for key in ("n_pos_per_sent", "n_neg_per_pos")},
+        **{key: loss.get(key, float) for key in ("lambda_g", "lambda_r")},
+        "new_tokens": _new_tokens(file.section("special_token_list")),
+        "hub_files": {},
+    }
+    model.ignore("model_type", "padding_side", "padding_label_id")
+    keys = {"load": model.name("model_path"), "new_tokens": file.name("special_token_list")}
+    keys |= {name: model.name(name) for name in ("tokenizer_path", "model_class")}
+    keys |= {"padding_id": model.name("padding_input_id")}
+    for kind, name, path_flag in (("query", "train", "data_path"), ("document", "db", "db_path")):
+        data = file.section(f"info-data-{name}")
+        hub = data.section("hf_path", is_required=False)
+        on_hub = (hub.get("repo", str), hub.get("name", str)) if hub.values else None
+        flags[path_flag] = data.file("file_path", Path(*on_hub)) if on_hub else data.file("file_path")
+        flags["hub_files"] |= {str(flags[path_flag]): on_hub} if on_hub else {}
+        flags[f"{kind}_templator"] = data.choice("templator", NAMES)
+        flags[f"{kind}_markers"] = data.texts("repr_token") or data.refuse("repr_token", "must name a token.")
+        flags[f"{kind}_spans"] = _spans(data)
+        data.ignore("cache_file_path")
+        keys |= {path_flag: data.name("file_path"), f"{kind}_markers": data.name("repr_token")}
+        keys |= {f"{kind}_spans": data.name("mask_token_from_to"), f"{kind}_templator": data.name("templator")}
+    if given is not None:
+        flags |= _training_flags(file.section("train"), given)
+        flags["resume_from"] = None if "resume_from" in given else _resume_path(file, save or flags["save"])
+        file.ignore("resume_checkpoint_path")
+        file.refuse_unknown_keys()
+        flags["keys"] = {name: key for name, key in keys.items() if name not in given}
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _new_tokens(lists: Settings) -> dict[str, str]:
+    """In the order that gives the original's ids."""
+    sections = [lists.section(role, is_required=False) for role in ("CTX", "GEN", "RET")]
+    return {token: section.get(token, str) for section in sections for token in section.values}
+
+
+def _spans(data: Settings) -> tuple[str, ...]:
+    pairs = data.get("mask_token_from_to", list, [])
+    pairs = [pairs] if pairs and isinstance(pairs[0], str) else pairs
+    if not all(isinstance(pair, list) and [type(token) for token in pair] == [str, str] for pair in pairs):
+        data.refuse("mask_token_from_to", "must be a pair of an opening and a closing token, or a list of such pairs.")
+    return tuple(token for pair in pairs for token in pair)
+
+
+def _training_flags(train: Settings, given: set[str]) -> dict[str, Any]:
+    flags = {name: train.get(key, kind, None) for key, (name, kind) in TRAIN_KEYS.items()}
+    flags["save"] = train.file("output_dir", None)
+    flags["lr_schedule"] = train.choice("lr_scheduler_type", ("linear", "cosine", "constant"), None)
+    if (steps := train.get("max_steps", int, -1)) > 0:
+        flags |= {"train_iters": steps, "epochs": None}
+    limit = train.get("save_total_limit", int, 0)
+    flags["keep_last"] = 1 if flags["save_only_model"] and "save_only_model" not in given else limit
+
+    is_bf16, is_fp16 = train.get("bf16", bool, False), train.get("fp16", bool, False)
+    flags["precision"] = "bf16" if is_bf16 or is_fp16 else "fp32"
+    if is_fp16 and "precision" not in given:
+        notify(f"note: {train.name('fp16')} is true. Half precision here is bf16, which needs no loss scaling.")
+    train.choice("optim", ("adamw_torch", "adamw_torch_fused"), None)
+    if train.get("deepspeed", str, None):
+        notify(f"note: {train.name('deepspeed')} is not read. FSDP shards everything, as stage 3 does.")
+    for key, remedy in (("do_eval", "val_path"), ("load_best_model_at_end", "keep_best")):
+        if train.get(key, bool, False) and remedy not in given:
+            train.refuse(key, "needs validation data, which a workflow cannot name. Give --val-path and --keep-best.")
+
+    flags["report_to"] = ()
+    for tracker in train.texts("report_to", []):
+        if tracker not in ("none", "tensorboard", "wandb"):
+            train.refuse("report_to", f"takes none, tensorboard or wandb; not {tracker!r}.")
+        if tracker != "none" and importlib.util.find_spec(tracker):
+            flags["report_to"] += (tracker,)
+        elif tracker != "none":
+            notify(f"warning: {tracker} is not installed, so the metrics go to metrics.jsonl only.")
+    return flags
+
+
+def _resume_path(file: Settings, save: Path | None) -> Path | None:
+    if (path := file.file("resume_checkpoint_path", None)) is None:
+        return None
+    if not path.is_dir():
+        file.refuse("resume_checkpoint_path", f"names {path}, which does not exist. Set it to null: reruns resume.")
+    if (path / "config.json").exists():
+        file.refuse("resume_checkpoint_path", "holds a model, not one of our checkpoints. Give it as model_path.")
+    if save and path.resolve().parent == (save / "checkpoints").resolve():
+        notify(f"note: {save} resumes from its newest checkpoint. To go back to an older one, give a new --save.")
+        return None
+    return path
+
+
+def fetch_if_absent(path: Path, hub_files: dict[str, tuple[str, str]], origin: str) -> Path:
+    if path.exists():
+        return path
+    if str(path) not in hub_files:
+        raise UserError(f"{origin} {path}: no such file. Relative paths start at the working directory.")
+    from huggingface_hub import hf_hub_download
+
+    repository, name = hub_files[str(path)]
+    try:
+        return Path(hf_hub_download(repository, name, repo_type="dataset"))
+    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"{origin} {path}: no such file, and the hub did not give hf_path ({cause}).") from None
