@@ -4,7 +4,7 @@ RECIPE ?= ming
 BIN := $(VENV)/bin
 SCRIPT := $(wildcard train_$(RECIPE).py train_$(RECIPE)_fsdp.py)
 
-.PHONY: setup demo test quick lint
+.PHONY: setup demo test test-all quick lint
 
 setup: $(VENV)/.installed-requirements
 
@@ -13,10 +13,13 @@ demo: setup
 	$(BIN)/python $(SCRIPT) --demo --save runs/demo-$(RECIPE) $(ARGS)
 
 test: $(VENV)/.installed-requirements-dev
+	$(BIN)/python -m pytest -n 2 -m "not long" $(ARGS)
+
+test-all: $(VENV)/.installed-requirements-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 quick: $(VENV)/.installed-requirements-dev
-	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not slow and not long and not shared_code" $(ARGS)
 
 lint: $(VENV)/.installed-requirements-dev
 	$(BIN)/python -m ruff check .

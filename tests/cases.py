@@ -7,6 +7,7 @@ from pathlib import Path
 from tests.anole import helpers as anole
 from tests.launcher import launch
 from tests.ming import helpers as ming
+from tests.onegen import helpers as onegen
 
 SAMPLES, BATCH = 10, 4  # so an epoch is three steps, the last one short
 
@@ -55,4 +56,16 @@ def anole_job(folder):
     return Job(anole.SCRIPT, "recipes.anole.export", model, data, media=[])
 
 
-CASES = {"ming": ming_job, "anole": anole_job}
+def onegen_job(folder):
+    """Each record has documents of its own, all equally long, so that its loss does not depend on its group."""
+    documents = [onegen.document(n, f"Fact {n // 10} {n % 10}.") for n in range(2 * SAMPLES)]
+    records = [
+        onegen.record("What? " * (3 * n + 1), f"{onegen.Q} Answer {n}.", [n], [[SAMPLES + n]]) for n in range(SAMPLES)
+    ]
+    data, model = ming.write_records(folder / "data.jsonl", records), shutil.copytree(onegen.MODEL, folder / "model")
+    flags = ("--workflow", onegen.WORKFLOW, "--db-path", ming.write_records(folder / "db.jsonl", documents))
+    flags += ("--group-size", 2, "--n-neg-per-pos", 1, "--max-length", 200, "--save-only-model", "false")
+    return Job(onegen.SCRIPT, "recipes.onegen.export", model, data, [], (*flags, "--keep-last", 2))
+
+
+CASES = {"ming": ming_job, "anole": anole_job, "onegen": onegen_job}

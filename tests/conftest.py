@@ -27,3 +27,20 @@ def stock_model(tmp_path_factory):
         return folders[family]
 
     return folder_of
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`any_recipe` tests are about common/ or launch/ alone, so they run for the first recipe only.
+
+    `shared_code` tests are mostly about them, so for the other recipes they count as `long`.
+    """
+    from tests.cases import CASES
+
+    def is_later_recipe(item):
+        return any(value in list(CASES)[1:] for value in item.callspec.params.values())
+
+    items[:] = [item for item in items if not (item.get_closest_marker("any_recipe") and is_later_recipe(item))]
+    for item in items:
+        if item.get_closest_marker("shared_code") and is_later_recipe(item):
+            item.add_marker(pytest.mark.long)

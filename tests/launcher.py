@@ -22,9 +22,9 @@ ROOT = Path(__file__).parent.parent
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
     [
-        *("train_ming_fsdp", "train_anole"),
+        *("train_ming_fsdp", "train_anole", "train_onegen", "transformers.models.llama.modeling_llama"),
         *(f"recipes.ming.families.{family}" for family in ("ming", "qwen", "smolvlm")),
-        *("peft", "matplotlib.figure", "torch._dynamo", "pytest"),
+        *("peft", "matplotlib.figure", "torch._dynamo", "pytest", "typeguard", "tests.preloaded"),
     ]
 )
 
@@ -80,6 +80,8 @@ def _run_rank(rank, size, port, log, script, args, probe, nodes):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
     torch.accelerator.current_accelerator = lambda check_available=False: None
     torch.set_num_threads(1)
+    if probe is not draw_curves:  # a third of a tiny run's time
+        sys.modules["common.metrics"].plot_curves = lambda folder: None
     if probe:
         probe()
     sys.argv = [str(ROOT / script), *args]
@@ -88,6 +90,10 @@ def _run_rank(rank, size, port, log, script, args, probe, nodes):
     else:
         sys.modules.pop(script, None)
         runpy.run_module(script, run_name="__main__", alter_sys=True)
+
+
+def draw_curves():
+    """The probe for a run that is to write curves.png."""
 
 
 def wait_until(condition, seconds=180):

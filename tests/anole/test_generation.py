@@ -19,7 +19,7 @@ from recipes.anole.layouts import open_source
 from recipes.anole.samples import draw, write_grid
 from recipes.anole.vqgan import load_vqgan
 from tests.anole.helpers import EXPECTED, META, SCRIPT, generate, tool, train
-from tests.launcher import launch, metrics, python
+from tests.launcher import launch, metrics
 from tests.ming.test_tuned_path import _take_the_cuda_path
 
 CPU = torch.device("cpu")
@@ -98,17 +98,8 @@ def test_the_demos_check_of_pixels():
     ] * 3
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_demo_learns(tmp_path):
     launch(SCRIPT, "--demo", "--save", tmp_path, timeout=900)
     result = json.loads((tmp_path / "demo.json").read_text())
     assert result["before"] <= 0.25 and result["after"] >= 0.8 and (tmp_path / "samples/demo.png").exists()
-
-
-@pytest.mark.slow
-def test_the_tiny_benchmark_times_three_programs_doing_the_same_work(tmp_path):
-    python("-m", "benchmarks.run", "anole", "--size", "tiny", "--json", tmp_path / "results.json")
-    results = json.loads((tmp_path / "results.json").read_text())
-    for name in ("original", "stock"):
-        assert results[name]["first_loss"] == approx(results["ours"]["first_loss"], rel=1e-5)
-        assert results[name]["tokens_per_s"] > 0

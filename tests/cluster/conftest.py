@@ -24,11 +24,3 @@ def uninterrupted(job, tmp_path_factory):
     run = tmp_path_factory.mktemp("uninterrupted")
     job.run(run, "--save-every", 1, "--keep-last", 0, processes=2)
     return run
-
-
-def pytest_collection_modifyitems(items):
-    """A test marked `any_recipe` is about common/ or launch/ alone, so the first recipe is enough."""
-    first = next(iter(CASES))
-    items[:] = [
-        item for item in items if not item.get_closest_marker("any_recipe") or item.callspec.params["job"] == first
-    ]

@@ -41,10 +41,11 @@ def assert_same_run(run, expected):
 def assert_same_up_to_rounding(run, expected, model):
     """Returns the weights' difference, as a share of how far training moved them."""
     assert history(run) == [approx(row, rel=1e-4) for row in history(expected)]
-    start, found, wanted = (
-        torch.cat([t.flatten() for _, t in sorted(weights(f).items())]) for f in (model, run, expected)
-    )
-    difference = ((found - wanted).norm() / (wanted - start).norm()).item()
+    start, found, wanted = (weights(folder) for folder in (model, run, expected))
+    assert found.keys() == wanted.keys()
+    apart = sum((found[key] - tensor).square().sum() for key, tensor in wanted.items())
+    kept = [key for key in start.keys() & wanted.keys() if start[key].shape == wanted[key].shape]  # tables may grow
+    difference = (apart / sum((wanted[key] - start[key]).square().sum() for key in kept)).sqrt().item()
     assert difference < 1e-3
     return difference
 

@@ -115,6 +115,7 @@ def _hub_with_a_cache_in(model, folder, is_shared):
 
 
 @pytest.mark.parametrize("is_shared", [True, False], ids=["shared-cache", "cache-per-node"])
+@pytest.mark.shared_code
 def test_a_hub_model_is_downloaded_once_for_each_cache(job, tmp_path, is_shared):
     probe = partial(_hub_with_a_cache_in, job.model, tmp_path, is_shared)
     output = job.run(
@@ -157,6 +158,7 @@ def _print_sharding():
     register_optimizer_step_pre_hook(show)
 
 
+@pytest.mark.shared_code
 def test_a_run_sharded_within_nodes_resumes_sharded_over_all(job, uninterrupted, tmp_path):
     for more, share in ((["--shard-within-node", "--stop-after", 4], "1/2"), ([], "1/4")):
         output = job.run(tmp_path, *more, processes=4, nodes=2, probe=_print_sharding).output
@@ -164,9 +166,10 @@ def test_a_run_sharded_within_nodes_resumes_sharded_over_all(job, uninterrupted,
     assert_same_up_to_rounding(tmp_path, uninterrupted, job.model)
 
 
+@pytest.mark.shared_code
 def test_idle_ranks_draw_a_warning(job, tmp_path):
     assert (
-        "2 of 3 ranks will sit idle"
+        "2 of 3 ranks may sit idle"
         in job.run(tmp_path, "--global-batch-size", 1, "--train-iters", 1, processes=3).output
     )
 

@@ -40,8 +40,8 @@ def start():
 @pytest.mark.parametrize(
     ("launcher", "number", "reason"),
     [
-        (TORCHRUN, signal.SIGTERM, "SIGTERM"),
-        (TORCHRUN, signal.SIGINT, "SIGINT"),
+        pytest.param(TORCHRUN, signal.SIGTERM, "SIGTERM", marks=pytest.mark.long),
+        pytest.param(TORCHRUN, signal.SIGINT, "SIGINT", marks=pytest.mark.long),
         (["launch/node.sh"], signal.SIGUSR1, "SIGUSR1"),
         (TORCHRUN, signal.SIGUSR1, "the launcher's exit"),
     ],
@@ -90,7 +90,9 @@ def test_the_full_size_settings_are_valid_flags(tmp_path, settings, devices):
     (tmp_path / "sbatch").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
     (tmp_path / "sbatch").chmod(0o755)
     environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    words = subprocess.check_output([settings, devices, "--data-path", "d", "--save", "s"], env=environment, text=True)
+    data = ["--workflow", ROOT / "tests/reference/onegen/workflow.json"] if settings.stem == "onegen" else []
+    command = [settings, devices, "--data-path", "d", "--save", "s", *data]
+    words = subprocess.check_output(command, env=environment, text=True)
     sbatch, (script, *flags) = (part.split() for part in words.split("launch/slurm.sbatch"))
     assert int(sbatch[sbatch.index("--nodes") + 1]) * int(sbatch[sbatch.index("--gpus-per-node") + 1]) == int(devices)
     cfg = parse_flags(__import__(script.removesuffix(".py")).Config, args=flags)

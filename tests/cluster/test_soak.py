@@ -5,6 +5,7 @@ from tests.cluster.soak import soak
 
 
 @pytest.mark.slow
+@pytest.mark.shared_code
 @pytest.mark.parametrize("recipe", CASES)
 def test_a_run_killed_at_random_moments_ends_as_if_left_alone(recipe):
     result = soak(recipe, kills=8)

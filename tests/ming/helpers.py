@@ -33,8 +33,8 @@ def train(save, *more, load=MODEL, data=REFERENCE / "data.json", **options):
     return launch(SCRIPT, *flags(save, *more, load=load, data=data), **options)
 
 
-def gradients_of(save, *more, **options):
-    """The whole, unclipped gradients of the real script's first step, in the optimizer's order."""
+def gradients_of(save, *more, train=train, **options):
+    """The whole, unclipped gradients of a real script's first step, in the optimizer's order."""
     file = save.with_suffix(".pt")
     train(save, "--clip-grad", 0, *more, probe=partial(_save_gradients, file), **options)
     return torch.load(file)

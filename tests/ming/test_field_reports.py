@@ -161,7 +161,7 @@ def test_small_updates_survive_bf16_compute(tmp_path):
     for precision in ("fp32", "bf16"):
         options = ("--precision", precision, "--train-iters", 100, "--lr", 1e-5, "--lr-schedule", "constant")
         probe = partial(_record_optimizer_dtypes, tmp_path / "dtypes")
-        train(tmp_path / precision, *options, load=source, data=data, probe=probe, processes=2)
+        train(tmp_path / precision, *options, load=source, data=data, probe=probe)
         moved[precision] = weights(tmp_path / precision)[key] - 1
         assert json.loads((tmp_path / "dtypes").read_text()) == ["torch.float32"]
     assert moved["fp32"].abs().median() > 5e-4

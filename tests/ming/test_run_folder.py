@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from pytest import approx
 
-from tests.launcher import ROOT, launch, metrics
+from tests.launcher import ROOT, draw_curves, launch, metrics
 from tests.ming.helpers import MODEL, RECORDS, REFERENCE, SCRIPT, flags, train, write_records
 
 OPTIONS = ("--train-iters", 5, "--eval-every", 2, "--val-path", REFERENCE / "data.json")
@@ -17,7 +17,7 @@ OPTIONS = ("--train-iters", 5, "--eval-every", 2, "--val-path", REFERENCE / "dat
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    train(folder, *OPTIONS, "--report-to", "tensorboard", processes=2)
+    train(folder, *OPTIONS, "--report-to", "tensorboard", processes=2, probe=draw_curves)
     return folder
 
 

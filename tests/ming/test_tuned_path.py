@@ -93,7 +93,11 @@ def _take_the_cuda_path(file):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "more"),
-    [("ming", EVERYTHING), ("ming", ("--lora-rank", 4, "--recompute")), ("qwen3_vl_moe", EVERYTHING)],
+    [
+        ("ming", EVERYTHING),
+        pytest.param("ming", ("--lora-rank", 4, "--recompute"), marks=pytest.mark.long),
+        pytest.param("qwen3_vl_moe", EVERYTHING, marks=pytest.mark.long),
+    ],
     ids=["ming", "ming-lora", "qwen3_vl_moe"],
 )
 def test_blocks_compile_whole_and_once(stock_model, aligned_ming, tmp_path, family, more):
