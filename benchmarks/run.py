@@ -17,7 +17,7 @@ from typing import Any, Literal
 import torch
 import tyro
 
-from benchmarks import anole, ming
+from benchmarks import anole, ming, onegen
 from common.errors import UserError, exit_on_user_error
 from common.files import write_json
 from common.flags import parse_flags
@@ -29,7 +29,7 @@ FIRST_LOSS_TOLERANCE = {"cpu": 1e-4, "cuda": 5e-3}  # relative; float32 and bf16
 
 @dataclass
 class Config:
-    recipe: tyro.conf.Positional[Literal["ming", "anole"]]
+    recipe: tyro.conf.Positional[Literal["ming", "anole", "onegen"]]
     size: Literal["full", "tiny", "lora-80gb"] = "full"
     """full: real widths, a few layers. lora-80gb: the whole of Ming, ours alone; needs 40 GB of disk."""
     json: Path | None = None
@@ -66,7 +66,7 @@ def summarise(rows: list[dict[str, Any]], flops_per_token: float, peak: float) -
 
 def main(cfg: Config) -> None:
     device = pick_device()
-    recipe: Any = {"ming": ming, "anole": anole}[cfg.recipe]
+    recipe: Any = {"ming": ming, "anole": anole, "onegen": onegen}[cfg.recipe]
     if cfg.size not in recipe.WORKLOADS:
         raise UserError(f"--size for {cfg.recipe} is one of: {', '.join(recipe.WORKLOADS)}.")
     if cfg.size != "tiny" and device.type != "cuda":
