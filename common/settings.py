@@ -49,6 +49,7 @@ class Settings:
         if (value := self.values.get(key)) is None:
             if default is REQUIRED:
                 typos = [found for found in self.values.keys() - self._known if suggestion(found, [key])]
+                typos = [] if key in self.values else typos
                 self.refuse(key, "is missing." + "".join(f" Is it what `{found}` means?" for found in typos[:1]))
             return default
         if isinstance(value, str) and kind in (int, float, bool):

@@ -16,7 +16,7 @@ from recipes.onegen.rows import Row
 
 TESTED = ("llama", "qwen2", "qwen3", "mistral")
 # Small random weights would not show these.
-UNSUPPORTED_SETTINGS = ("attn_logit_softcapping", "final_logit_softcapping", "attention_chunk_size", "clip_qkv_logits")
+UNSUPPORTED_SETTINGS = ("attn_logit_softcapping", "final_logit_softcapping", "attention_chunk_size")
 SMALL = {"vocab_size": 32, "intermediate_size": 32, "sliding_window": 3, "pad_token_id": 0}
 
 
@@ -49,6 +49,8 @@ def _why_not(sizes: Any) -> str | None:
         small.update({"num_hidden_layers": len(kinds) or 1} | ({"layer_types": kinds} if kinds else {}))
         with torch.random.fork_rng([]):
             stock = AutoModelForCausalLM.from_config(small, dtype=torch.float32, attn_implementation="eager").eval()
+        if stock.lm_head.bias is not None:
+            return "its head has a bias"
         expected = stock(torch.from_numpy(ids[None, 8:])).logits[0].log_softmax(-1)[range(7), ids[9:]]
         ours = OneGen(small).eval()
         ours.load_state_dict(stock.state_dict(), assign=True)

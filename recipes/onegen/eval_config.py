@@ -86,6 +86,8 @@ class EvalConfig:
         ids_of("special_token_list")  # a token that the model was not trained with would have no rows
         self.markers = generator.texts("repr_token_list")
         self.rules = {text: vocabulary.id_of(token, other.name("rules")) for text, token in rules}
+        if ids_of("repr_token_list") & set(self.rules.values()):
+            other.refuse("rules", "must not force a marker, which would then have no link.")
         self.prompting = Prompting(
             split_template(other.get("input_template", str), other.name("input_template")),
             ids_of("stop_token_list") or set(vocabulary.stop_ids),

@@ -26,6 +26,7 @@ from recipes.onegen.self_rag import SelfRagFlags, SelfRagTask
 from recipes.onegen.tool_flags import ModelFlags
 
 Task = LinkingTask | MultiHopTask | SelfRagTask
+RECORDS_PER_PIECE = 32  # what an interruption can cost each rank
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Config(SelfRagFlags, ModelFlags):
     aliases: Path | None = None
     """2WikiMultihopQA's id_aliases.json: other names that count as right."""
     batch_size: int = 8
-    """Records that are generated side by side."""
+    """Records that are generated side by side, up to 32."""
 
 
 def open_task(cfg: Config, world: World) -> tuple[Task, Path | None, Path | None]:
@@ -73,19 +74,21 @@ def main(cfg: Config, world: World) -> None:
         raise UserError("give --data-path and --output, and a --batch-size of at least 1.")
     require_new(output)
     records = checked_records(data_path, task)
-    task.prepare(world)
+    entities = task.prepare(world) if isinstance(task, LinkingTask) else None
 
     def predict(piece: range) -> Iterator[Any]:
-        some = records[piece.start : piece.stop]
-        return (record | found for record, found in zip(some, task.predict(some, piece), strict=True))
+        for batch in (piece[start : start + cfg.batch_size] for start in range(0, len(piece), cfg.batch_size)):
+            some = records[batch.start : batch.stop]
+            yield from (record | found for record, found in zip(some, task.predict(some, batch), strict=True))
 
     def report() -> None:
         scores = task.metrics([record.value for record in read_records(output)])
         write_json(output.with_suffix(".metrics.json"), {"records": len(records), **scores})
         print(*(f"{name} {value:.4f}" for name, value in scores.items()), f"The predictions are in {output}", sep="\n")
 
-    key = [task.trained.fingerprint, vars(cfg), [file_fingerprint(path) for path in (data_path, cfg.config) if path]]
-    Pieces(output, key, len(records), cfg.batch_size, world).write_lines("Evaluating", predict)
+    files = [file_fingerprint(path) for path in (data_path, cfg.config) if path]
+    key = [task.trained.fingerprint, vars(cfg) | {"batch_size": None}, files, entities]
+    Pieces(output, key, len(records), RECORDS_PER_PIECE, world).write_lines("Evaluating", predict)
     world.on_main(report)
 
 

@@ -71,9 +71,11 @@ class LinkingTask:
     def __init__(self, config: EvalConfig) -> None:
         self.config, self.trained = config, config.trained
 
-    def prepare(self, world: World) -> None:
+    def prepare(self, world: World) -> str:
+        """Opens the index, and returns what it was made from. A collective."""
         config = self.config
         self.linker = Linker(self.trained, open_entities(config, world), config.prompting, config.rules)
+        return self.linker.index.inputs
 
     def check(self, record: Any) -> None:
         if "labeled_sentence" in record:

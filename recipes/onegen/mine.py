@@ -17,7 +17,7 @@ from common.pieces import Pieces, require_new
 from common.world import World, join_world
 from recipes.onegen.documents import Documents
 from recipes.onegen.queries import Queries, answers_of
-from recipes.onegen.search import Index, ensure_index
+from recipes.onegen.search import Hit, Index, ensure_index
 from recipes.onegen.tool_flags import ModelFlags
 
 RECORDS_PER_PIECE = 128
@@ -50,6 +50,11 @@ def main(cfg: Config, world: World) -> None:
     ensure_index(index_path, trained, documents, world, "--index")
     index = Index(index_path, trained)
 
+    def name_of(hit: Hit, barred: set[int]) -> str | None:
+        """None too where `uid-n` is another document's uid."""
+        found = documents.find(name := f"{hit.uid}-{hit.marker}" if hit.marker else hit.uid)
+        return name if found and documents.uids[found.document] == hit.uid and found.document not in barred else None
+
     def mine(piece: range) -> Iterator[Any]:
         rows = [data.load(record) for record in piece]
         # No marker of a positive's document is a negative: it would fetch the same text.
@@ -65,15 +70,12 @@ def main(cfg: Config, world: World) -> None:
             ]
             for (answer, n, count), (hits, positives) in zip(markers[: len(row.markers)], found, strict=False):
                 if positives:
-                    uids = {documents.uids[document] for document in positives}
-                    names = [
-                        f"{hit.uid}-{hit.marker}" if hit.marker else hit.uid for hit in hits if hit.uid not in uids
-                    ]
+                    names = [name for hit in hits if (name := name_of(hit, positives))]
                     answer["negative"] = answer.get("negative") or [[] for _ in range(count)]
                     answer["negative"][n] = names[cfg.skip :][: cfg.negatives]
             yield record
 
-    key = [trained.fingerprint, data.records.fingerprint, documents.records.fingerprint, vars(cfg)]
+    key = [trained.fingerprint, data.records.fingerprint, index.inputs, vars(query_maker.form), vars(cfg)]
     Pieces(cfg.output, key, len(data.lengths), RECORDS_PER_PIECE, world).write_lines("Mining", mine)
     world.print(f"{len(data.lengths):,} records are in {cfg.output}")
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.records import read_records
-from common.world import World
 from recipes.onegen.answer_metrics import exact_match_and_f1
 from recipes.onegen.eval_config import EvalConfig
 from recipes.onegen.rows import Row, unsupervised_row
@@ -28,9 +27,6 @@ class MultiHopTask:
             if not isinstance(entry, dict) or "Q_id" not in entry:
                 raise UserError(f"{place}: it needs `Q_id`, with its `aliases` and `demonyms`.")
             self.aliases[entry["Q_id"]] = [*entry.get("aliases", []), *entry.get("demonyms", [])]
-
-    def prepare(self, world: World) -> None:
-        """There is no shared index to make."""
 
     def check(self, record: Any) -> None:
         if not isinstance(record.get("question"), str) or not isinstance(context := record.get("context"), list):

@@ -24,7 +24,7 @@ REMARKS = {
     "markerless": "have no marker in an answer within max_length, and are dropped",
     "repeated": "repeat a uid, and replace the earlier document",
     "absent": "name a positive that is not among the documents",
-    "unopposed": "give a positive but no negatives, so that marker is not trained. [null] draws them at random",
+    "unopposed": 'have a marker without negatives, which is not trained. "negative": [[null]] draws them at random',
 }
 
 

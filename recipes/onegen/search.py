@@ -42,6 +42,7 @@ class Index:
                 f"{path} was made by another model ({metadata['model_path']}, as it was then), whose vectors mean "
                 "nothing to this one. Make a new index with python -m recipes.onegen.index."
             )
+        self.inputs = metadata["inputs"]  # a fingerprint of the documents and their rows
         with safe_open(path, "pt") as file:
             self.vectors = file.get_tensor("vectors").to(trained.device)  # (markers, width)
             self.first_markers = file.get_tensor("first_markers").numpy()  # (documents + 1,)

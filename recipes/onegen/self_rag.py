@@ -12,7 +12,6 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.loader import to_device
-from common.world import World
 from recipes.onegen.batch import pack_all_markers
 from recipes.onegen.rows import Row, split_template, unsupervised_row
 from recipes.onegen.trained import TrainedModel
@@ -59,9 +58,6 @@ class SelfRagTask:
         for token in (QUERY, DOCUMENT, *RETRIEVAL, *RELEVANCE, *SUPPORT, *UTILITY):
             if not self.vocabulary.has(token):
                 raise UserError(f"the model has no token {token}, so it was not trained for Self-RAG. Give --config.")
-
-    def prepare(self, world: World) -> None:
-        """There is no shared index to make."""
 
     def check(self, record: Any) -> None:
         if not isinstance(record.get("question"), str) or not isinstance(record.setdefault("ctxs", []), list):

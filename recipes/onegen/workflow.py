@@ -6,6 +6,7 @@ from typing import Any
 
 from common.errors import UserError
 from common.flags import notify
+from common.run_folder import earlier_flags
 from common.settings import Settings
 from recipes.onegen.templators import NAMES
 
@@ -103,6 +104,9 @@ def _training_flags(train: Settings, given: set[str]) -> dict[str, Any]:
         if train.get(key, bool, False) and remedy not in given:
             train.refuse(key, "needs validation data, which a workflow cannot name. Give --val-path and --keep-best.")
 
+    if train.get("load_best_model_at_end", bool, False):
+        notify("note: the run folder gets the last step's model. recipes.onegen.export writes the best checkpoint's.")
+
     flags["report_to"] = ()
     for tracker in train.texts("report_to", []):
         if tracker not in ("none", "tensorboard", "wandb"):
@@ -117,13 +121,15 @@ def _training_flags(train: Settings, given: set[str]) -> dict[str, Any]:
 def _resume_path(file: Settings, save: Path | None) -> Path | None:
     if (path := file.file("resume_checkpoint_path", None)) is None:
         return None
-    if not path.is_dir():
-        file.refuse("resume_checkpoint_path", f"names {path}, which does not exist. Set it to null: reruns resume.")
-    if (path / "config.json").exists():
-        file.refuse("resume_checkpoint_path", "holds a model, not one of our checkpoints. Give it as model_path.")
-    if save and path.resolve().parent == (save / "checkpoints").resolve():
+    if save and earlier_flags(save) is not None:  # the run has begun, and may have pruned that checkpoint since
+        if path.resolve().parent != (save / "checkpoints").resolve():
+            return path
         notify(f"note: {save} resumes from its newest checkpoint. To go back to an older one, give a new --save.")
         return None
+    if not path.is_dir():
+        file.refuse("resume_checkpoint_path", f"names {path}, which does not exist.")
+    if (path / "config.json").exists():
+        file.refuse("resume_checkpoint_path", "holds a model, not one of our checkpoints. Give it as model_path.")
     return path
 
 

@@ -315,3 +315,14 @@ def test_records_as_people_save_them(tmp_path):
         tmp_path / "run", "--data-path", tmp_path / "train.json", "--db-path", tmp_path / "db.jsonl", "--train-iters", 1
     )
     assert metrics(tmp_path / "run")[0]["loss"] == approx(FIRST_STEP["total_loss"])
+
+
+def test_a_resume_path_that_has_since_been_pruned_does_not_block_the_run(tmp_path):
+    train(tmp_path / "run", "--stop-after", 1)
+    workflow = edited_workflow(
+        tmp_path / "w.json", {"resume_checkpoint_path": str(tmp_path / "run/checkpoints/step-1")}
+    )
+    train(tmp_path / "branch", "--stop-after", 2, workflow=workflow)
+    train(tmp_path / "run", "--stop-after", 2, workflow=workflow)
+    for name in ("run", "branch"):
+        assert "Resuming after step 2" in train(tmp_path / name, "--stop-after", 3, workflow=workflow).output

@@ -193,7 +193,12 @@ def test_other_models_agree_with_transformers(tmp_path, kind, settings, more):
 
 @pytest.mark.parametrize(
     ("kind", "settings", "reason"),
-    [("gemma2", {}, "softcapping"), ("granite", {"logits_scaling": 4.0}, "other results"), ("gpt2", {}, "laid out")],
+    [
+        ("gemma2", {}, "softcapping"),
+        ("granite", {"logits_scaling": 4.0}, "other results"),
+        ("gpt2", {}, "laid out"),
+        ("phi", {}, "a bias"),
+    ],
 )
 def test_a_model_that_cannot_be_packed_is_refused_by_name(tmp_path, kind, settings, reason):
     with pytest.raises(UserError, match=f"cannot be trained on packed rows: .*{reason}"):
