@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 import torch
 import tyro
@@ -34,6 +34,9 @@ else:
     NeededCount = int | None
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+Switch = Annotated[bool, tyro.conf.FlagConversionOff]  # for one that is on by default, and so is given a value
+HiddenSwitch = tyro.conf.Suppress[bool | None]
+SWITCH_TYPES = (bool, bool | None, Switch, HiddenSwitch)
 LENGTH_FLAGS = {"train_iters", "epochs"}  # giving one overrides a default for either
 BOOLEAN_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -129,7 +132,7 @@ class CommonFlags:
     """Steps between validations. There is always one after the last step."""
     log_every: int = 1
     """Steps between lines on the console. metrics.jsonl gets every step."""
-    report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    report_to: tuple[Literal["tensorboard", "wandb", "none"], ...] = ()
     """Where metrics go besides the console and metrics.jsonl."""
     check: bool = False
     """Read all the data, print what training would see and the memory it needs, and stop."""
@@ -152,7 +155,8 @@ class CommonFlags:
     flag_aliases: ClassVar[Mapping[str, str]] = {}  # the original's name for a flag, and ours
 
     def other_defaults(self, given: set[str]) -> dict[str, Any]:
-        """Values that the flags so far imply, such as a settings file's. Those `given` on the command line win."""
+        """Values that the flags so far imply, such as a settings file's. Those `given` on the command line win,
+        unless this takes them out of the set."""
         return {}
 
     def validate(self) -> None:
@@ -175,8 +179,12 @@ class CommonFlags:
             parse_duration(self.time_limit)
         if self.keep_best and self.keep_best not in self.validation_metrics:
             raise UserError(f"--keep-best takes {', '.join(self.validation_metrics)}; not {self.keep_best!r}.")
-        if self.keep_best and not (self.val_path or self.demo):
+        if self.keep_best and not self.has_validation:
             raise UserError("--keep-best needs --val-path.")
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.val_path or self.demo)
 
     def require_range(self, low: float, high: float, *names: str) -> None:
         for name in names:
@@ -216,7 +224,9 @@ def parse_flags(
     aliases = getattr(cls, "flag_aliases", {})
     args = [_our_spelling(arg, aliases) for arg in (sys.argv[1:] if args is None else args)]
     given = {name for name in fields if any(arg.partition("=")[0] == flag_name(name) for arg in args)}
-    args, switches = _take_switches(args, {flag_name(name): name for name in fields if fields[name].type is bool})
+    args, switches = _take_switches(
+        args, {flag_name(name): name for name in fields if fields[name].type in SWITCH_TYPES}
+    )
     if aliases:
         pairs = (f"--{theirs} ({flag_name(ours)})" for theirs, ours in aliases.items())
         description = f"{description}\n\nAlso accepted: {', '.join(pairs)}."
@@ -240,7 +250,8 @@ def parse_flags(
     if isinstance(flags, CommonFlags):
         given |= LENGTH_FLAGS if given & LENGTH_FLAGS else set()
         _fill_in(flags, (demo_defaults or {}) if flags.demo else {}, given)
-        _fill_in(flags, flags.other_defaults(given), given)
+        implied = flags.other_defaults(given)
+        _fill_in(flags, implied, given)
         flags.validate()
     return flags
 

@@ -15,7 +15,7 @@ from common.new_tokens import NEW_ROWS
 from common.sharding import fill_rows, local_rows
 
 
-def add_lora(model: nn.Module, targets: list[str], cfg: CommonFlags) -> None:
+def add_lora(model: nn.Module, targets: list[str], cfg: CommonFlags, use_rslora: bool = False) -> None:
     """Wrap the named linear layers. Afterwards only their adapters require gradients."""
     from peft import LoraConfig, inject_adapter_in_model  # takes seconds to import
 
@@ -24,6 +24,7 @@ def add_lora(model: nn.Module, targets: list[str], cfg: CommonFlags) -> None:
         lora_alpha=2 * cfg.lora_rank if cfg.lora_alpha is None else cfg.lora_alpha,
         lora_dropout=cfg.lora_dropout,
         target_modules=targets,
+        use_rslora=use_rslora,
     )
     inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
     # peft shortens a long list to endings, which could match towers that only the full model has.

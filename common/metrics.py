@@ -30,7 +30,7 @@ CURVES = ("loss", "grad_norm", "lr", "tokens_per_s")
 
 def check_trackers(cfg: CommonFlags) -> None:
     for tracker in cfg.report_to:
-        if importlib.util.find_spec(tracker) is None:
+        if tracker != "none" and importlib.util.find_spec(tracker) is None:
             raise UserError(f"--report-to {tracker} needs that package: pip install {tracker}")
 
 
@@ -73,7 +73,7 @@ class Metrics:
         not_json = {key: None for key, value in numbers.items() if not math.isfinite(value)}
         with (self.folder / "metrics.jsonl").open("a") as file:
             file.write(json.dumps({"step": step, **values, **not_json}) + "\n")
-        formats = CONSOLE_FORMATS | {key: ".4f" for key in numbers if key.startswith("val_")}
+        formats = CONSOLE_FORMATS | {key: ".4f" for key in numbers if key.startswith("val_") and "/" not in key}
         shown = [f"{key} {numbers[key]:{spec}}" for key, spec in formats.items() if key in numbers]
         if step % self.log_every == 0 or step == self.total_steps or "loss" not in values:
             print(f"step {step}/{self.total_steps}", *shown, sep="  ", flush=True)

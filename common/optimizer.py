@@ -10,17 +10,31 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from common.flags import CommonFlags
+from common.new_tokens import NEW_ROWS
 from common.sharding import local_rows
 
 
 def build_optimizer(
-    model: nn.Module, part_of: Callable[[str], str], rates: Mapping[str, float], weight_decay: float
+    model: nn.Module,
+    part_of: Callable[[str], str],
+    rates: Mapping[str, float],
+    weight_decay: float,
+    decays_matrices_only: bool = False,
 ) -> torch.optim.AdamW:
-    """One group for each part in `rates`. `part_of` gives a parameter's part from its name."""
+    """A group for each part in `rates` that trains. `part_of` gives a parameter's part from its name.
+
+    `decays_matrices_only` spares biases, norms and new tokens' rows, in groups of their own.
+    """
+
+    def decay_of(name: str, parameter: nn.Parameter) -> float:
+        return 0.0 if decays_matrices_only and (parameter.ndim < 2 or name.startswith(NEW_ROWS)) else weight_decay
+
     trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
     groups = [
-        {"params": [p for name, p in trained if part_of(name) == part], "part": part, "peak_lr": rate}
+        {"params": own, "part": part, "peak_lr": rate, "weight_decay": decay}
         for part, rate in rates.items()
+        for decay in dict.fromkeys([weight_decay, 0.0])
+        if (own := [p for name, p in trained if (part_of(name), decay_of(name, p)) == (part, decay)])
     ]
     fused = trained[0][1].device.type != "npu"  # torch_npu does not promise its fused kernel for sharded tensors
     return torch.optim.AdamW(groups, betas=(0.9, 0.999), eps=1e-8, weight_decay=weight_decay, fused=fused)
@@ -41,7 +55,9 @@ def set_rates(optimizer: torch.optim.Optimizer, factor: float) -> dict[str, floa
     for group in optimizer.param_groups:
         group["lr"] = group["peak_lr"] * factor
     first, *others = optimizer.param_groups
-    return {"lr": first["lr"]} | {f"lr/{group['part']}": group["lr"] for group in others}
+    return {"lr": first["lr"]} | {
+        f"lr/{group['part']}": group["lr"] for group in others if group["part"] != first["part"]
+    }
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
-"""Qwen's vision towers, which Ming uses too, run on packed pictures without waiting for the device."""
+"""Qwen's vision towers, which Ming uses too, run on packed pictures or frames without waiting for the device."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +8,8 @@ from torch import Tensor, nn
 from transformers import vision_utils
 
 from common.attention import PACKED_ATTENTION
-from recipes.ming.chat import TowerInputs
+
+TowerInputs = dict[str, Any]
 
 
 class PatchProduct(nn.Module):
@@ -45,7 +45,7 @@ def inputs(config: Any, rows: Tensor, grids: Tensor) -> tuple[TowerInputs, int]:
         order, windows = vision_utils.get_vision_window_index(grids, merge, config.window_size, config.patch_size)
         longest = int(windows.diff().max())
         arguments |= {"window_index": order, "cu_window_seqlens": windows, "max_window_seqlen": longest}
-    else:  # Qwen3-VL, which resizes a learned table of positions
+    elif hasattr(config, "num_position_embeddings"):  # Qwen3-VL, which resizes a learned table of positions
         side = int(config.num_position_embeddings**0.5)
         arguments["interp_indices"], arguments["interp_weights"] = (
             vision_utils.get_vision_interpolation_indices_and_weights(
@@ -68,22 +68,3 @@ def attention_pairs(config: Any, images: TowerInputs) -> int:
         for key in ("cu_seqlens", "cu_window_seqlens")
     )
     return whole_blocks * whole + (config.depth - whole_blocks) * windowed
-
-
-def positions(config: Any, samples: Sequence[Sequence[int]], images: TowerInputs | None, image_token: int) -> Tensor:
-    """(3, tokens): time, height and width. Text counts on all three; a picture spreads over the last two."""
-    grids = iter([] if images is None else (images["grid_thw"][:, 1:] // config.spatial_merge_size).tolist())
-    pieces = []
-    for ids in samples:
-        done = position = 0
-        while True:
-            start = ids.index(image_token, done) if image_token in ids[done:] else len(ids)
-            pieces.append(torch.arange(position, position + start - done).expand(3, -1))
-            if start == len(ids):
-                break
-            position += start - done
-            rows, columns = next(grids)
-            cells = torch.arange(rows * columns)
-            pieces.append(position + torch.stack([0 * cells, cells // columns, cells % columns]))
-            done, position = start + rows * columns, position + max(rows, columns)
-    return torch.cat(pieces, dim=1)

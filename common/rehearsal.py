@@ -3,7 +3,6 @@
 import time
 from datetime import timedelta
 
-from common.checkpoint_folder import open_checkpoint
 from common.checkpoints import Checkpoints
 from common.metrics import read_metrics
 from common.order import count_steps, make_order
@@ -13,7 +12,7 @@ from common.speed import peak_memory_gib
 
 def report_rehearsal(run: Run, checkpoints: Checkpoints) -> None:
     world, started = run.world, time.monotonic()
-    checkpoint = open_checkpoint(checkpoints.folder / f"step-{run.total_steps}")
+    checkpoint = run.last_checkpoint()
     checkpoints.restore(checkpoint)
     reload_seconds, peak = time.monotonic() - started, max(world.gather(peak_memory_gib(world.device)))
 

@@ -57,6 +57,10 @@ class Run:
         taken, bad = self.order.taken(step), dict(self.data.bad.problems)
         return {"step": step, "samples_taken": taken, "bad_samples": bad, "run": self.record}
 
+    def last_checkpoint(self) -> Checkpoint:
+        """Once the loop has reached the run's end."""
+        return open_checkpoint(self.folder / "checkpoints" / f"step-{self.total_steps}")
+
     def pause(self, step: int, reason: str) -> None:
         """Call this once the step's checkpoint is whole."""
         self.world.print(f"Stopped after step {step} on {reason}. The same command resumes from there.")

@@ -33,11 +33,11 @@ def scan(
     `key` holds all that the results depend on, media aside: a piece is redone when the size or
     time of one of its files changes. A `thorough` scan, which decodes, serves a quick one too.
     """
-    folder = _cache_root(cfg) / _digest(key)
+    folder = cache_root(cfg) / digest(key)
 
     def scan_piece(piece: int) -> tuple[list[Any], str | None]:
         records = range(piece * RECORDS_PER_PIECE, min((piece + 1) * RECORDS_PER_PIECE, count))
-        stamp = _digest([_stamp(path) for record in records for path in media_of(record)])
+        stamp = digest([file_stamp(path) for record in records for path in media_of(record)])
         file = folder / f"{piece}.json"
         try:
             kept = json.loads(file.read_text())
@@ -64,11 +64,11 @@ def scan(
     return [result for results, _ in in_order for result in results]
 
 
-def _cache_root(cfg: CommonFlags) -> Path:
+def cache_root(cfg: CommonFlags) -> Path:
     return cfg.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "plainloop"
 
 
-def _stamp(path: Path) -> tuple[Any, ...]:
+def file_stamp(path: Path) -> tuple[Any, ...]:
     try:
         status = path.stat()
     except OSError:
@@ -76,5 +76,5 @@ def _stamp(path: Path) -> tuple[Any, ...]:
     return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_mode
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]

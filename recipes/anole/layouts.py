@@ -11,12 +11,12 @@ from common.files import write_json
 from common.hub import find_folder, find_folder_once
 from common.model_folder import INDEX, ModelFolder, StoredTensor, create_shards, write_tensor
 from common.records import read_json_object
+from common.weight_files import read_weight_file
 from common.weights import Layout
 from common.world import World
 from recipes.anole.meta_layout import VQGAN_SETTING_NAMES, is_meta_folder, read_meta, read_vqgan
 from recipes.anole.source import IMAGE_ROWS, QK_NORM, SHARED, VQGAN, RowFormat, Source
 from recipes.anole.vocabulary import BOS, EOS, EOT, PAD
-from recipes.anole.weight_files import read_weight_file
 
 RECORD, RECORD_VERSION = "plainloop.json", 1
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.images import image_size
+from common.qwen_tower import TowerInputs
 from recipes.ming.conversation import IMAGE_MARK, Conversation, Turn
 
 # A Unicode non-character. Text is tokenised in pieces, cut here, so that a special token's
@@ -23,7 +24,6 @@ from recipes.ming.conversation import IMAGE_MARK, Conversation, Turn
 CUT = "\ufdd0"
 
 Message = dict[str, Any]  # as chat templates take it: a role, and content as a list of parts
-TowerInputs = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from PIL import Image
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from common import qwen_tower
 from common.errors import UserError
 from common.records import read_json_object, read_text
 from recipes.ming.chat import ChatFormat, Message, TowerInputs
-from recipes.ming.families import qwen_tower
+from recipes.ming.families import qwen_positions
 from recipes.ming.families.ming_config import MingConfig
 
 CONTROL_TOKENS = ["<|endoftext|>", "<role>", "</role>", "<imagePatch>", "<image>", "</image>"]
@@ -71,7 +72,7 @@ class MingChat(ChatFormat):
         return qwen_tower.inputs(self.tower, torch.cat(rows), torch.tensor(grids))
 
     def positions(self, samples: Sequence[Sequence[int]], images: TowerInputs | None) -> Tensor:
-        return qwen_tower.positions(self.tower, samples, images, self.image_token_id)
+        return qwen_positions.positions(self.tower, samples, images, self.image_token_id)
 
     def _sizes(self, height: int, width: int) -> list[tuple[int, int]]:
         first = fit(height, width, self.unit, *FIRST_RESIZE_PIXELS)

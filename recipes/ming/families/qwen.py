@@ -6,11 +6,12 @@ from typing import Any
 from PIL.Image import Image
 from torch import Size, Tensor, nn
 
+from common import qwen_tower
 from common.model_folder import ModelFolder
 from common.weights import Stored
 from recipes.ming.chat import TowerInputs
 from recipes.ming.experts import count_choices, routed_experts
-from recipes.ming.families import qwen_tower
+from recipes.ming.families import qwen_positions
 from recipes.ming.families.stock import StockChat, StockModel
 from recipes.ming.model import Shape
 
@@ -78,4 +79,4 @@ class QwenChat(StockChat):
         return qwen_tower.inputs(self.tower, processed["pixel_values"], processed["image_grid_thw"])
 
     def positions(self, samples: Sequence[Sequence[int]], images: TowerInputs | None) -> Tensor:
-        return qwen_tower.positions(self.tower, samples, images, self.image_token_id)
+        return qwen_positions.positions(self.tower, samples, images, self.image_token_id)
