@@ -1,0 +1,121 @@
+"""From a video and its prompt to tokens and frames, and from several such clips to one packed pass."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from common.attention import sample_boundaries
+from common.errors import MediaError, UserError
+from common.qwen_tower import TowerInputs
+from recipes.video_reward.backbones import ClipShape
+from recipes.video_reward.frame_cache import FrameCache
+from recipes.video_reward.frames import resize
+from recipes.video_reward.prompts import reward_token
+from recipes.video_reward.source import Source
+from recipes.video_reward.video_file import Video, probe, read_frames
+
+
+class LoadedClip(NamedTuple):
+    frames: Tensor  # (frames, 3, height, width), from 0 to 255
+    shape: ClipShape
+    ids: list[int]
+
+
+class Clips(NamedTuple):
+    input_ids: Tensor  # (tokens,)
+    position_ids: Tensor  # (..., tokens)
+    boundaries: Tensor  # (clips + 1,)
+    lengths: list[int]  # of the real clips
+    video: TowerInputs
+    video_positions: Tensor  # (video tokens,)
+    reward_positions: Tensor  # (clips, dimensions); not used when rewards are averaged
+
+
+class ClipMaker:
+    def __init__(self, source: Source, cache: FrameCache | None = None) -> None:
+        self.backbone, self.vocabulary, self.settings = source.backbone, source.vocabulary, source.settings
+        self.rule, self.cache = source.settings.frame_rule, cache
+        self.placeholder_id = self.vocabulary.id_of(self.backbone.placeholder, "the backbone")
+        text = self.vocabulary.chat([{"role": "user", "content": [{"type": "text", "text": "\0"}]}])
+        self.before, _, self.after = text.partition("\0")
+        if self.placeholder_id in self.vocabulary.encode("".join(self.settings.template)):
+            raise UserError(
+                f"the prompt template must not hold {self.backbone.placeholder}. The video comes before it."
+            )
+
+    def tokens(self, shape: ClipShape, prompt: str) -> list[int]:
+        parts = [part for text in self.settings.template for part in (text, prompt)][:-1]
+        parts[0] = self.before + self.backbone.video_text(shape) + parts[0]
+        parts[-1] += self.after
+        return self.vocabulary.fill(parts)
+
+    def length(self, path: Path, prompt: str) -> int:
+        """Without decoding. A rotation swaps the sides, which changes no count."""
+        video = probe(path)
+        return len(self.tokens(self._shape(video, self._indices(video), video.height, video.width), prompt))
+
+    def load(self, path: Path, prompt: str) -> LoadedClip:
+        key = [vars(self.rule), self.backbone.frame_size(self.rule, 720, 1280), self.backbone.sizes.model_type]
+        found = self.cache.get(path, key, lambda: self._decode(path)) if self.cache else self._decode(path)
+        *seconds, duration = found["seconds"].tolist()
+        shape = ClipShape(seconds, duration, *found["frames"].shape[2:])
+        return LoadedClip(found["frames"], shape, self.tokens(shape, prompt))
+
+    def from_frames(self, frames: Tensor, rate: float, prompt: str) -> LoadedClip:
+        """From a whole clip (frames, 3, height, width), from 0 to 255. Gradients reach it."""
+        indices = self.rule.indices(len(frames), rate)
+        size = self.backbone.frame_size(self.rule, *frames.shape[2:])
+        shape = ClipShape([index / rate for index in indices], len(frames) / rate, *size)
+        return LoadedClip(resize(frames[indices], size), shape, self.tokens(shape, prompt))
+
+    def pack(self, clips: Sequence[LoadedClip]) -> Clips:
+        """Without clips, a filler: the rank must still make the pass."""
+        rows = [(clip.ids, clip.shape) for clip in clips] or [([0, 0], ClipShape([0, 0], 1, 0, 0))]
+        boundaries, ids = (
+            sample_boundaries([len(ids) for ids, _ in rows]),
+            torch.tensor([n for ids, _ in rows for n in ids]),
+        )
+        native = self.settings.native_positions and bool(clips)
+        positions = [
+            self.backbone.positions([n == self.placeholder_id for n in row], shape, native) for row, shape in rows
+        ]
+        read_at = [
+            [start + n for n in self._reward_positions(clip.ids)]
+            for start, clip in zip(boundaries.tolist(), clips, strict=False)
+        ]
+        return Clips(
+            ids,
+            torch.cat(positions, dim=-1),
+            boundaries,
+            [len(clip.ids) for clip in clips],
+            self.backbone.tower_inputs([clip.frames for clip in clips]),
+            (ids == self.placeholder_id).nonzero()[:, 0][: len(ids) * bool(clips)],
+            torch.tensor(read_at, dtype=torch.long).view(-1, len(self.settings.eval_dim)),
+        )
+
+    def _reward_positions(self, ids: list[int]) -> list[int]:
+        if self.settings.reward_token != "special":
+            return [len(ids) - 1] * len(self.settings.eval_dim)
+        return [ids.index(self.vocabulary.id_of(reward_token(name))) for name in self.settings.eval_dim]
+
+    def _indices(self, video: Video) -> list[int]:
+        try:
+            self.backbone.frame_size(self.rule, video.height, video.width)
+            return self.rule.indices(video.frames, video.rate)
+        except MediaError as error:
+            raise MediaError(f"cannot use {video.path}: {error}") from None
+
+    def _shape(self, video: Video, indices: list[int], height: int, width: int) -> ClipShape:
+        size = self.backbone.frame_size(self.rule, height, width)
+        return ClipShape([index / video.rate for index in indices], video.frames / video.rate, *size)
+
+    def _decode(self, path: Path) -> dict[str, Tensor]:
+        video = probe(path)
+        indices = self._indices(video)
+        frames = torch.from_numpy(read_frames(video, indices)).permute(0, 3, 1, 2)
+        shape = self._shape(video, indices, *frames.shape[2:])
+        resized = torch.cat([resize(some, (shape.height, shape.width)).byte() for some in frames.split(4)])
+        return {"frames": resized, "seconds": torch.tensor([*shape.seconds, shape.duration], dtype=torch.float64)}

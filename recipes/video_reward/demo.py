@@ -1,0 +1,113 @@
+"""--demo: a tiny random Qwen2-VL learns to judge generated clips for noise, shaking, and having the asked colour."""
+
+import csv
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from common.files import write_json
+from common.loader import to_device
+from common.run_folder import make_demo_folder
+from common.sharding import allocate
+from common.weights import load_weights, match_layout
+from common.world import pick_device
+from recipes.video_reward.data import PairData
+from recipes.video_reward.flags import RewardFlags
+from recipes.video_reward.model import RewardModel
+from recipes.video_reward.random_model import write_random_model, write_video
+from recipes.video_reward.scorer import Scorer
+from recipes.video_reward.source import Source
+
+Flags = TypeVar("Flags", bound=RewardFlags)
+
+SIDE, FRAMES = 56, 4
+DEFAULTS = {
+    "train_iters": 400,
+    "global_batch_size": 8,
+    "lr": 1e-3,
+    "vision_lr": 3e-5,
+    "merger_lr": 3e-4,
+    "lr_schedule": "cosine",
+    "lora_rank": 0,
+    "max_frame_pixels": SIDE**2,
+    "frame_cache_gib": 0.1,
+    "eval_every": 100,
+    "log_every": 10,
+    "save_epochs": 0,
+    "num_workers": 0,
+}
+DECODER: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+DECODER |= {"num_attention_heads": 4, "num_key_value_heads": 4, "initializer_range": 0.08}
+TOWER = {"depth": 1, "embed_dim": 64, "num_heads": 4, "mlp_ratio": 2}
+TEMPLATE = "Look:<|VQ_reward|> Movement:<|MQ_reward|> {text_prompt}<|TA_reward|>"
+COLOURS = {"red": (190, 70, 70), "green": (70, 190, 70), "blue": (70, 70, 190)}
+CLIPS, PAIRS = {"train": 600, "val": 120}, {"train": 4000, "val": 200}
+
+
+class Traits(NamedTuple):
+    is_clean: bool
+    is_steady: bool
+    colour: str
+
+
+def prepare(cfg: Flags) -> Flags:
+    """Write the model and the data under --save, and point the flags that were left unset at them."""
+    folder = make_demo_folder(cfg.save, _write_model_and_data)
+    paths = {"data_path": "train.csv", "val_path": "val.csv", "prompts": "prompts.json", "cache_dir": "cache"}
+    data: Any = {name: getattr(cfg, name) or folder / file for name, file in paths.items()}
+    return replace(cfg, load=cfg.load or str(folder / "model"), **data)
+
+
+@torch.no_grad()
+def report(start: Source, held_out: PairData, run: Path) -> None:
+    """Score the starting model and the export, both loaded from disk. A gap of exactly 0 counts as a guess."""
+    device, untrained = pick_device(), RewardModel(start).eval()
+    layout = match_layout(untrained, start.weights, start.stored_as)
+    allocate(untrained, device)
+    load_weights(untrained, start.weights, layout)
+    batch = to_device(
+        held_out.collate([held_out.load(n) for n in range(min(len(held_out.pairs), PAIRS["val"]))], []), device
+    )
+    shares = []
+    for model in (untrained, Scorer(run, device=device).model):
+        a, b = model(batch.clips).unflatten(0, (-1, 2)).unbind(1)
+        is_right, is_win = ((a - b).sign() * batch.labels + 1) / 2, batch.labels.abs() == 1
+        shares.append(((is_right * is_win).sum(0) / is_win.sum(0)).tolist())
+    before, after = (sum(some) / len(some) for some in shares)
+    by_dimension = dict(zip(start.settings.eval_dim, shares[1], strict=True))
+    write_json(run / "demo.json", {"metric": "accuracy_without_ties", "before": before, "after": after, **by_dimension})
+    print(f"Held-out accuracy without ties: {before:.2f} before, {after:.2f} after. Try:")
+    print(f"python -m recipes.video_reward.evaluate --load {run} --data-path {held_out.path}")
+
+
+def film(traits: Traits, random: np.random.RandomState) -> np.ndarray:
+    """Stripes that drift. A shaky camera jumps about, and a noisy one adds white specks."""
+    jumps = np.zeros(FRAMES) if traits.is_steady else random.uniform(4, 10, FRAMES)
+    shifts = random.uniform(0, 14) + np.cumsum(random.uniform(-0.5, 0.5) + jumps)
+    stripes = 45 * np.sin((np.arange(SIDE) + shifts[:, None]) * 2 * np.pi / 14)  # (frames, width)
+    specks = random.rand(FRAMES, SIDE // 2, SIDE // 2, 1) < (0 if traits.is_clean else random.uniform(0.1, 0.3))
+    frames = np.array(COLOURS[traits.colour]) + stripes[:, None, :, None] + 150 * specks.repeat(2, 1).repeat(2, 2)
+    return frames.clip(0, 255).astype(np.uint8)
+
+
+def _write_model_and_data(folder: Path) -> None:
+    random, names = np.random.RandomState(0), list(COLOURS)
+    (folder / "clips").mkdir()
+    for part, count in CLIPS.items():
+        clips = [Traits(*(random.rand(2) < 0.5).tolist(), random.choice(names)) for _ in range(count)]  # type: ignore[call-arg]
+        for number, traits in enumerate(clips):
+            write_video(folder / f"clips/{part}-{number}.mp4", film(traits, random), 2, crf="10", threads="1")
+        with (folder / f"{part}.csv").open("w", newline="") as file:
+            rows = csv.writer(file)
+            rows.writerow(["path_A", "path_B", "prompt", "VQ", "MQ", "TA"])
+            for pair in random.randint(count, size=(PAIRS[part], 2)):
+                asked = clips[random.choice(pair)].colour
+                a, b = (np.array([clips[n].is_clean, clips[n].is_steady, clips[n].colour == asked], int) for n in pair)
+                labels = [{1: "A", 0: "same", -1: "B"}[gap] for gap in a - b]
+                rows.writerow([*(f"clips/{part}-{n}.mp4" for n in pair), f"Stripes in {asked}", *labels])
+    (folder / "prompts.json").write_text(json.dumps({"templates": {"detailed_special": TEMPLATE}}))
+    write_random_model(folder / "model", [f"Look: Movement: Stripes in {name}" for name in names], DECODER, TOWER)

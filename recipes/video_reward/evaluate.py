@@ -1,0 +1,82 @@
+"""A reward model's accuracy on labelled pairs, with and without ties, as VideoGen-RewardBench reports it.
+
+    python -m recipes.video_reward.evaluate --load runs/reward --data-path pairs.csv
+    torchrun --nproc-per-node 8 -m recipes.video_reward.evaluate ...
+
+If it is interrupted, run the same command again, on any number of devices.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import UserError, list_problems
+from common.files import write_json
+from common.flags import CommonFlags, parse_flags
+from common.job import errors_end_the_job
+from common.pieces import require_new
+from common.records import read_records
+from common.scan import cache_root, digest
+from common.world import World, join_world
+from recipes.video_reward.accuracy import accuracies
+from recipes.video_reward.pairs import OVERALL, Clip, Pair, PairFile, media_folders
+from recipes.video_reward.scoring import ScoringFlags, scores_key, write_scores
+
+
+@dataclass
+class Config(ScoringFlags):
+    output: Path | None = None
+    """Gets the clips' scores. Default: a file in ~/.cache/plainloop, which a rerun uses again."""
+    json: Path | None = None
+    """Gets the accuracies and thresholds."""
+
+
+def report(pairs: list[Pair], dimensions: list[str], scores: Path, json: Path | None) -> None:
+    lines = {Clip(line["path"], line["prompt"]): line for _, line in read_records(scores)}
+    faults = {pair.place: lines[clip]["error"] for pair in pairs for clip in pair.clips if "error" in lines[clip]}
+    problems, pairs = (
+        [f"{place}: {fault}" for place, fault in faults.items()],
+        [one for one in pairs if one.place not in faults],
+    )
+    if not pairs:
+        scores.unlink()
+        raise UserError(list_problems("no pair has two readable clips. Check --data-dir.", problems))
+    if problems:
+        print(list_problems(f"Left out {len(problems):,} pairs with an unreadable clip:", problems))
+    results = {}
+    print(f"{len(pairs):,} pairs\n{'':16}{'without ties':>14}{'with ties':>12}{'threshold':>12}")
+    for number, name in enumerate(dimensions):
+        gaps = np.array([lines[pair.clips[0]][name] - lines[pair.clips[1]][name] for pair in pairs])
+        results[name] = accuracies(gaps, np.array([pair.labels[number] for pair in pairs]))
+        plain, with_ties, threshold = (
+            results[name].get(key, np.nan) for key in ("accuracy", "accuracy_with_ties", "tie_threshold")
+        )
+        print(f"{name:16}{plain:14.2%}{with_ties:12.2%}{threshold:12.4f}", flush=True)
+    if json:
+        json.parent.mkdir(parents=True, exist_ok=True)
+        write_json(json, {"pairs": len(pairs), "dimensions": results})
+
+
+def main(cfg: Config, world: World) -> None:
+    scorer = cfg.open_scorer(world)
+    file, folders = PairFile(cfg.data_path), media_folders(cfg.data_path, cfg.data_dir)
+    names = dict.fromkeys([*scorer.dimensions, *[OVERALL] * (len(scorer.dimensions) > 1)])
+    dimensions = [name for name in names if file.has(name)] or scorer.dimensions
+    pairs, description = file.pairs(dimensions)
+    world.print(description)
+    clips = list(dict.fromkeys(clip for pair in pairs for clip in pair.clips))
+    key = world.on_main(lambda: scores_key(scorer, clips, folders, cfg.raw))
+    output = cfg.output or cache_root(CommonFlags()) / f"scores-{digest(key)}.jsonl"
+    if cfg.output:
+        require_new(output)
+    if not world.on_main(output.exists):
+        write_scores(scorer, clips, folders, key, output, cfg, world)
+    world.on_main(lambda: report(pairs, dimensions, output, cfg.json))
+
+
+if __name__ == "__main__":
+    with errors_end_the_job():
+        flags = parse_flags(Config, __doc__)
+        with join_world() as world:
+            main(flags, world)

@@ -1,0 +1,67 @@
+"""Sampled frames on disk, so that later epochs, and other pairs with the same clip, decode nothing."""
+
+import hashlib
+import json
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+FOLDER_BYTES = 2**30  # each folder has a limit of its own, so that a write lists only a few hundred files
+
+
+class FrameCache:
+    """Any number of processes may share it. The least recently used entries make way."""
+
+    def __init__(self, root: Path, gib: float) -> None:
+        self.root, self.folders = root, math.ceil(gib * 2**30 / FOLDER_BYTES)
+        self.bytes_per_folder = gib * 2**30 / self.folders
+
+    def shrink(self) -> None:
+        """To this job's limit, which may be lower than an earlier one's."""
+        for folder in self.root.glob("[0-9]*"):
+            if folder.name.isdecimal() and int(folder.name) >= self.folders:
+                shutil.rmtree(folder, ignore_errors=True)
+            elif folder.name.isdecimal():
+                self._make_room(folder, 0)
+
+    def get(self, video: Path, settings: Any, make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """What `make` gives for this file and these settings. A cache that fails only costs time."""
+        try:
+            status = video.stat()
+        except OSError:
+            return make()
+        key = json.dumps([str(video.resolve()), status.st_size, status.st_mtime_ns, settings])
+        name = hashlib.sha256(key.encode()).hexdigest()[:32]
+        file = self.root / str(int(name, 16) % self.folders) / name
+        with suppress(OSError, SafetensorError):
+            found = load(file.read_bytes())
+            os.utime(file)
+            return found
+        made = make()
+        content = save({key: tensor.contiguous(memory_format=torch.contiguous_format) for key, tensor in made.items()})
+        with suppress(OSError):
+            if len(content) <= self.bytes_per_folder:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                self._make_room(file.parent, len(content))
+                (partial := file.with_name(uuid.uuid4().hex)).write_bytes(content)
+                partial.replace(file)
+        return made
+
+    def _make_room(self, folder: Path, needed: int) -> None:
+        entries = []
+        for path in folder.iterdir():
+            with suppress(OSError):  # another process has removed it
+                entries.append((path.stat().st_mtime_ns, path.stat().st_size, path))
+        for _, size, path in sorted(entries, reverse=True):
+            if (needed := needed + size) > self.bytes_per_folder:
+                path.unlink(missing_ok=True)

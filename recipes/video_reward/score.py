@@ -1,0 +1,90 @@
+"""Score clips: those of a CSV of pairs, of a CSV with `path` and `prompt`, or of a folder.
+
+    python -m recipes.video_reward.score --load runs/reward --data-path clips.csv --output scores.jsonl
+    torchrun --nproc-per-node 8 -m recipes.video_reward.score ...
+
+If it is interrupted, run the same command again, on any number of devices.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.errors import UserError, list_problems
+from common.flags import parse_flags
+from common.job import errors_end_the_job
+from common.pieces import require_new
+from common.records import read_records, read_text
+from common.world import World, join_world
+from recipes.video_reward.pairs import Clip, clip_of, media_folders
+from recipes.video_reward.scoring import ScoringFlags, scores_key, write_scores
+from recipes.video_reward.table import column_key, read_table
+
+SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".gif")
+
+
+@dataclass
+class Config(ScoringFlags):
+    prompt: str | None = None
+    """For clips without one of their own. In a folder, a clip's own is in the .txt file of its name."""
+
+
+def clips_in_folder(folder: Path, prompt: str | None) -> list[Clip]:
+    paths = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in SUFFIXES and path.is_file())
+    if not paths:
+        raise UserError(f"{folder} holds no {', '.join(SUFFIXES)} file.")
+    notes = {path: path.with_suffix(".txt") for path in paths}
+    if prompt is None and (bare := [str(path) for path in paths if not notes[path].exists()]):
+        raise UserError(
+            list_problems("these clips have no .txt file with their prompt. Write one, or give --prompt:", bare)
+        )
+    return [
+        Clip(path.relative_to(folder).as_posix(), read_text(note).strip() if note.exists() else prompt or "")
+        for path, note in notes.items()
+    ]
+
+
+def clips_in_file(path: Path, prompt: str | None) -> list[Clip]:
+    """Each once, in the file's order."""
+    own = ["prompt"] * (prompt is None)
+    table, clips, problems = read_table(path, ["path", *own], ["path_A", "path_B", *own]), [], []
+    columns = ["path"] if "path" in map(column_key, table.columns) else ["path_A", "path_B"]
+    for place, row in zip(table.places, table.rows, strict=True):
+        try:
+            clips += [clip_of(row | {"prompt": row.get("prompt") or prompt or ""}, column) for column in columns]
+        except UserError as error:
+            problems.append(f"{place}: {error}")
+    if problems:
+        raise UserError(list_problems(f"{len(problems)} of {len(table.rows)} rows are bad:", problems))
+    return list(dict.fromkeys(clips))
+
+
+def report(output: Path) -> None:
+    lines = [record.value for record in read_records(output)]
+    faults = [line["error"] for line in lines if "error" in line]
+    if len(faults) == len(lines):
+        output.unlink()
+        raise UserError(list_problems("no clip could be read. Check --data-dir.", faults))
+    if faults:
+        print(list_problems(f"{len(faults):,} clips have no scores:", faults))
+    print(f"The scores of {len(lines) - len(faults):,} clips are in {output}", flush=True)
+
+
+def main(cfg: Config, world: World) -> None:
+    scorer = cfg.open_scorer(world)
+    if (output := cfg.output) is None:
+        raise UserError("give --output.")
+    require_new(output)
+    is_folder = cfg.data_path.is_dir()
+    clips = (clips_in_folder if is_folder else clips_in_file)(cfg.data_path, cfg.prompt)
+    folders = [cfg.data_path] if is_folder else media_folders(cfg.data_path, cfg.data_dir)
+    write_scores(
+        scorer, clips, folders, world.on_main(lambda: scores_key(scorer, clips, folders, cfg.raw)), output, cfg, world
+    )
+    world.on_main(lambda: report(output))
+
+
+if __name__ == "__main__":
+    with errors_end_the_job():
+        flags = parse_flags(Config, __doc__)
+        with join_world() as world:
+            main(flags, world)

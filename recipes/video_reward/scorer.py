@@ -1,0 +1,115 @@
+"""A reward model for use from Python, for instance as the reward when training a video generator."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.errors import UserError
+from common.flags import CommonFlags, Precision, compute_dtype
+from common.hub import find_folder, find_folder_once
+from common.loader import to_device
+from common.packing import plan_passes
+from common.sharding import allocate, set_storage_dtypes
+from common.tuning import tune_blocks
+from common.weights import load_weights, match_layout
+from common.world import World, pick_device
+from recipes.video_reward.clips import ClipMaker, Clips
+from recipes.video_reward.model import RewardModel
+from recipes.video_reward.settings import ModelChoices, resolve
+from recipes.video_reward.source import Source
+from recipes.video_reward.starting_point import open_starting_point
+
+TOKENS_PER_PASS = 16384
+
+
+class Scorer:
+    """Frozen weights on one device. `choices` are those of `ModelChoices`, such as prompts or fps.
+
+    scorer = Scorer("runs/reward")
+    scores = scorer(["a.mp4", frames], ["A red fox.", "A boat."], frame_rate=16)  # (clips, dimensions)
+    """
+
+    def __init__(
+        self,
+        load: str | Path,
+        *,
+        device: torch.device | str | None = None,
+        precision: Precision = "auto",
+        recompute: bool = False,
+        world: World | None = None,
+        **choices: Any,
+    ) -> None:
+        chosen = ModelChoices(**choices)
+        chosen.prompts = Path(chosen.prompts) if chosen.prompts else None
+
+        def find(name: str, flag: str) -> Path:
+            return find_folder_once(name, world, flag) if world else find_folder(name, flag)
+
+        start = open_starting_point(
+            str(load), chosen.base_model and str(chosen.base_model), chosen.checkpoint_step, find
+        )
+        if not start.settings:
+            raise UserError(f"{load} has no reward head. Train it with train_video_reward.py first.")
+        if strays := set(chosen.eval_dim or ()) - set(start.settings["eval_dim"]):
+            raise UserError(f"{load} scores {', '.join(start.settings['eval_dim'])}; not {', '.join(sorted(strays))}.")
+        self.source = Source(start, resolve(vars(chosen), start.settings))
+        self.maker, self.dimensions = ClipMaker(self.source), self.source.settings.eval_dim
+        self.calibration = start.calibration  # by dimension: mean and std, and in our exports tie_threshold
+        self.device = torch.device(device) if device else world.device if world else pick_device()
+        self.dtype, self.recompute = compute_dtype(precision, self.device), recompute
+
+    @cached_property
+    def model(self) -> RewardModel:
+        model = RewardModel(self.source).requires_grad_(False).eval()
+        layout = match_layout(model, self.source.weights, self.source.stored_as)
+        set_storage_dtypes(model, self.dtype)
+        allocate(model, self.device)
+        load_weights(model, self.source.weights, layout)
+        if self.recompute:
+            tune_blocks(model.blocks, CommonFlags(recompute=True, no_compile=True), self.device)
+        return model
+
+    def __call__(
+        self,
+        videos: Sequence[str | Path | Tensor] | Tensor,
+        prompts: Sequence[str],
+        frame_rate: float | None = None,
+        raw: bool = False,
+    ) -> Tensor:
+        """(clips, dimensions). A tensor is a whole clip (frames, 3, height, width), in uint8 or in floats from 0 to 1,
+        at `frame_rate` frames a second. It is sampled as a file would be, and gradients reach it."""
+        if isinstance(videos, str | Path) or isinstance(prompts, str) or not 0 < len(videos) == len(prompts):
+            raise UserError("give a list of videos, and a list with a prompt for each.")
+        clips = []
+        for video, prompt in zip(videos, prompts, strict=True):
+            if not isinstance(video, Tensor):
+                clip = self.maker.load(Path(video), prompt)
+            elif video.ndim != 4 or video.size(1) != 3 or not frame_rate:
+                raise UserError(
+                    f"a tensor must be (frames, 3, height, width), with a frame_rate; not {tuple(video.shape)}."
+                )
+            else:
+                clip = self.maker.from_frames(
+                    255 * video.float() if video.is_floating_point() else video, frame_rate, prompt
+                )
+            clips.append(clip._replace(frames=clip.frames.to(self.device, torch.float32)))
+        passes = [share for (share,) in plan_passes([len(clip.ids) for clip in clips], 1, TOKENS_PER_PASS, None)]
+        scores = torch.cat([self.score(self.maker.pack([clips[n] for n in share]), raw) for share in passes])
+        return scores[torch.tensor([n for share in passes for n in share]).argsort()]
+
+    def score(self, clips: Clips, raw: bool = False) -> Tensor:
+        rewards = self.model(to_device(clips, self.device))
+        if raw or not self.can_normalise:
+            return rewards
+        mean, std = (
+            rewards.new_tensor([self.calibration[name][key] for name in self.dimensions]) for key in ("mean", "std")
+        )
+        return (rewards - mean) / std
+
+    @property
+    def can_normalise(self) -> bool:
+        return all(name in self.calibration for name in self.dimensions)

@@ -1,0 +1,159 @@
+"""The starting weights, as one set of tensors under the base model's keys, and writing the trained ones."""
+
+import hashlib
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Size, Tensor, nn
+
+from common.errors import UserError, list_problems
+from common.export import TrainedWeights, copy_companions, staged, write_resized
+from common.files import write_json
+from common.model_folder import FLOAT_TYPES, INDEX, TensorSpec
+from common.new_tokens import CHOSEN, NEW_ROWS, ResizedTables
+from common.vocabulary import Vocabulary
+from common.weights import Layout, Stored
+from recipes.video_reward.backbones import find_backbone
+from recipes.video_reward.settings import RewardSettings
+from recipes.video_reward.starting_point import (
+    LORA_FLAGS,
+    RECORD,
+    RECORD_FORMAT,
+    RECORD_VERSION,
+    THEIR_DIMENSIONS,
+    StartingPoint,
+)
+
+HEAD, LANGUAGE_HEAD = "rm_head.weight", "lm_head.weight"
+LORA_KEY = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
+TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
+
+
+class Source:
+    """Read `weights`. The methods here give the tensors before the embedding table is resized."""
+
+    def __init__(self, start: StartingPoint, settings: RewardSettings) -> None:
+        self.start, self.settings, self.path, base = start, settings, start.path, start.base
+        self.backbone, self.vocabulary = find_backbone(base), Vocabulary(base.path, settings.tokens)
+        self.key_of = {self.backbone.current_name(key): key for key in base.tensors}
+        self.table_name = f"model.{self.backbone.decoder}.embed_tokens.weight"
+        if self.table_name not in self.key_of:
+            raise UserError(f"the weights in {base.path} do not fit its config: {self.table_name} is missing.")
+        self.table, text_sizes = self.key_of[self.table_name], self.backbone.sizes.text_config
+
+        self.replaced: dict[str, Tensor] = {}
+        self.adapters: dict[str, dict[str, Tensor]] = {}  # by module: A and B
+        self.merges_adapters = True  # until a model takes them over
+        self._lay_over_the_base()
+        self.replaced[HEAD] = self._head(text_sizes.hidden_size)
+        self.tensors: dict[str, TensorSpec] = dict(base.tensors)
+        self.tensors |= {key: TensorSpec(TYPE_NAMES[one.dtype], tuple(one.shape)) for key, one in self.replaced.items()}
+
+        rows, size = self.tensors[self.table].shape[0], self.vocabulary.size
+        self.token_ids = [self.vocabulary.id_of(token) for token in settings.tokens]
+        new_ids = [id_ for id_ in self.token_ids if id_ >= rows]  # the others start from Qwen's spare rows
+        if rows + len(new_ids) < size or (start.settings.get("tokens") and rows + len(new_ids) != size):
+            raise UserError(f"{self.path} has {rows} embedding rows, which do not fit the tokenizer in {base.path}.")
+        if LANGUAGE_HEAD in self.tensors:  # unused, and kept so that the export is a whole stock model
+            new_ids = sorted({*new_ids, *range(self.tensors[LANGUAGE_HEAD].shape[0], size)})
+        self.weights = ResizedTables(self, (self.table, LANGUAGE_HEAD), size, new_ids, self._new_row, self.token_ids)
+        self.resized: dict[str, Any] = {"vocab_size": size}
+        if (getattr(text_sizes, "pad_token_id", None) or 0) >= size:
+            self.resized["pad_token_id"] = None
+        text_sizes.update(self.resized)
+
+    @property
+    def nbytes(self) -> int:
+        return self.start.base.nbytes
+
+    def read(self, key: str, start: int = 0, stop: int | None = None) -> Tensor:
+        rows = self.replaced[key][start:stop] if key in self.replaced else self.start.base.read(key, start, stop)
+        module = self.backbone.current_name(key).removesuffix(".weight")
+        if self.merges_adapters and module in self.adapters:
+            down, up = (self.adapters[module][side].float() for side in "AB")
+            return rows.float() + self.start.lora_scale * up[start:stop] @ down
+        return rows
+
+    def stored_as(self, name: str, shape: Size) -> Stored:
+        return Stored([self.table + CHOSEN if name.startswith(NEW_ROWS) else self.key_of.get(name, name)])
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self.start.base.fingerprint().encode())
+        for key, tensor in sorted(self.start.tensors.items()):
+            digest.update(key.encode() + tensor.flatten()[tensor.numel() // 2 :][:1024].float().numpy().tobytes())
+        return digest.hexdigest()
+
+    def _lay_over_the_base(self) -> None:
+        problems, seen = [], {LANGUAGE_HEAD}
+        for their_key, tensor in self.start.tensors.items():
+            name = self.backbone.current_name(their_key.replace(".base_layer.", "."))
+            if (lora := LORA_KEY.fullmatch(name)) and f"{lora[1]}.weight" in self.key_of:
+                self.adapters.setdefault(lora[1], {})[lora[2]] = tensor
+            elif name not in (LANGUAGE_HEAD, HEAD, *self.key_of) or tensor.dtype not in TYPE_NAMES:
+                problems.append(f"{their_key} has no place in the model")
+            elif name != LANGUAGE_HEAD:
+                self.replaced[self.key_of.get(name, name)] = tensor
+                seen.add(name)
+        rank = self.start.lora.get("lora_rank")
+        for module, sides in self.adapters.items():
+            outputs, inputs = self.start.base.tensors[self.key_of[f"{module}.weight"]].shape[:2]
+            if {side: tuple(one.shape) for side, one in sides.items()} != {"A": (rank, inputs), "B": (outputs, rank)}:
+                problems.append(f"{module} lacks an A and a B of rank {rank}")
+        if self.start.tensors:
+            needed = [
+                HEAD,
+                *(self.key_of if self.start.is_complete else [self.table_name] * bool(self.start.settings["tokens"])),
+            ]
+            problems += [f"{name} is missing" for name in needed if name not in seen]
+        if problems:
+            raise UserError(list_problems(f"{self.path} does not fit the base model {self.start.base.path}:", problems))
+
+    def _head(self, width: int) -> Tensor:
+        """Each dimension keeps its own row, in whatever order they are now. A new one starts at zero."""
+        settings, earlier = self.settings, self.start.settings
+        if HEAD not in self.replaced and HEAD not in self.start.base.tensors:
+            return torch.zeros(settings.output_dim, width)
+        head, names = self.read(HEAD).float(), earlier.get("eval_dim", settings.eval_dim)
+        if len(head) == 1 and (len(names) > 1 or settings.output_dim == 1):
+            return head.expand(settings.output_dim, -1)
+        # The original reads row i at the i-th token, and fits it to the i-th of its dimensions.
+        if self.start.tensors and earlier["tokens"] and tuple(names) != THEIR_DIMENSIONS:
+            raise UserError(f"{self.path} was trained with eval_dim {names}, whose labels went to other tokens.")
+        if len(head) != len(names) or settings.output_dim != len(settings.eval_dim):
+            raise UserError(f"the head of {self.path} has {len(head)} rows. Leave --output-dim out.")
+        return torch.stack(
+            [head[names.index(name)] if name in names else torch.zeros(width) for name in settings.eval_dim]
+        )
+
+    def _new_row(self, key: str, id_: int) -> Tensor:
+        """The mean of the rows that spell the token, unless this table has a row for it already."""
+        has_row = id_ < self.tensors[key].shape[0]
+        ids = [id_] if has_row else self.vocabulary.fill(["", self.vocabulary.decode([id_])])
+        return torch.cat([self.read(key, n, n + 1) for n in ids]).float().mean(0)
+
+
+def export_reward_model(
+    model: nn.Module,
+    trained: TrainedWeights,
+    source: Source,
+    layout: Layout,
+    flags: dict[str, Any],
+    calibration: dict[str, dict[str, float]],
+    folder: Path,
+) -> None:
+    """The backbone's hub layout, with the head among its weights. `model` itself needs no weights."""
+    with staged(folder) as staging:
+        base = source.start.base
+        copy_companions(base.path, [*base.shards, base.path / INDEX], base.path, staging)
+        source.vocabulary.save(staging)
+        config = base.config | {key: value for key, value in source.resized.items() if key in base.config}
+        if "text_config" in config:
+            config["text_config"] = config["text_config"] | source.resized
+        write_json(staging / "config.json", config)
+        record = {"settings": asdict(source.settings), "lora": {name: flags[name] for name in LORA_FLAGS}}
+        record |= {"calibration": calibration}
+        write_json(staging / RECORD, {"format": RECORD_FORMAT, "format_version": RECORD_VERSION, **record})
+        write_resized(model, trained, source.weights, layout, staging)

@@ -1,0 +1,132 @@
+"""Reading chosen frames of a video through PyAV, decoding no more than they need."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from common.errors import MediaError
+
+MOST_PIXELS = 8192 * 8192
+MOST_FRAMES = 10**6
+DRAWN_OVER_EACH_OTHER = ("gif", "apng")  # every frame needs all those before it, whatever its flags say
+
+
+class Video(NamedTuple):
+    """From the file's packets, none of which is decoded. Headers often lack the count, or have it wrong."""
+
+    path: Path
+    frames: int
+    rate: float  # frames a second, on average
+    height: int  # before any rotation
+    width: int
+    times: list[int | None]  # of each packet, in the file's order; None where it is not shown
+    keyframes: list[int]
+
+
+def probe(path: Path) -> Video:
+    with _opened(path) as (container, stream):
+        times, keyframes, count, end = [], [], 0, 0.0
+        for number, packet in enumerate(_packets(container, stream)):
+            if packet.is_corrupt or number > MOST_FRAMES:
+                raise ValueError(
+                    "it is truncated or damaged" if packet.is_corrupt else f"it has over {MOST_FRAMES:,} frames"
+                )
+            count += not packet.is_discard  # a phone trims a clip by an edit list, and keeps the packets
+            times.append(None if packet.is_discard else packet.pts)
+            keyframes += [number] * packet.is_keyframe
+            end = max(end, float(((packet.pts or 0) + (packet.duration or 0)) * stream.time_base))
+        kind, seconds = container.format.name, (container.duration or 0) / av.time_base
+        if "mp4" in kind and stream.index_entries and len(times) < len(stream.index_entries):
+            raise ValueError("it is truncated")
+        if not count or ("matroska" in kind and len(container.streams) == 1 and end < 0.9 * seconds - 0.5):
+            raise ValueError("it is truncated")
+        if not 0 < stream.height * stream.width <= MOST_PIXELS:
+            raise ValueError(f"its frames are {stream.width} x {stream.height}")
+
+        shown = sorted({time for time in times if time is not None})
+        rate = float(stream.average_rate or stream.guessed_rate or 25)
+        if len(shown) == count > 1:
+            # webm and GIF state a nominal rate. The last frame's duration is unknown, hence the allowance.
+            measured = (count - 1) / float((shown[-1] - shown[0]) * stream.time_base)
+            rate = rate if "mp4" in kind or abs(rate / measured - 1) < 0.02 else measured
+        if len(shown) != count or stream.codec_context.name in DRAWN_OVER_EACH_OTHER or "avi" in kind:
+            keyframes = []  # times cannot be trusted to find a frame
+        return Video(path, count, rate, stream.height, stream.width, times, keyframes)
+
+
+def read_frames(video: Video, indices: Sequence[int]) -> np.ndarray:
+    """(frames, height, width, 3), upright, in uint8 RGB."""
+    wanted = sorted(set(indices))
+    found = _by_time(video, wanted) if video.keyframes else {}
+    if len(found) < len(wanted):
+        found = _by_counting(video, wanted)
+    return np.stack([found[index] for index in indices])
+
+
+def _by_time(video: Video, wanted: list[int]) -> dict[int, np.ndarray]:
+    """Only from a keyframe to the last wanted frame that follows it, and there only frames that others refer to."""
+    shown = sorted((time, number) for number, time in enumerate(video.times) if time is not None)
+    index_at = {shown[index][0]: index for index in wanted}
+    needed: set[int] = set()
+    for time, number in (shown[index] for index in wanted):
+        # In an open group of pictures, frames that are shown before their keyframe need the one before.
+        start = max((key for key in video.keyframes if key <= number and (video.times[key] or 0) <= time), default=0)
+        needed.update(range(start, number + 1))
+
+    found: dict[int, np.ndarray] = {}
+    with _opened(video.path) as (container, stream):
+        decoder = stream.codec_context
+        for number, packet in zip(range(max(needed) + 1), _packets(container, stream), strict=False):
+            if number in needed:
+                decoder.skip_frame = "DEFAULT" if packet.pts in index_at or decoder.name != "h264" else "NONREF"
+                frames = decoder.decode(packet)
+                if number + 1 not in needed:
+                    frames += decoder.decode(None)
+                    decoder.flush_buffers()
+                found |= {index_at[frame.pts]: _pixels(frame, video) for frame in frames if frame.pts in index_at}
+    return found
+
+
+def _by_counting(video: Video, wanted: list[int]) -> dict[int, np.ndarray]:
+    with _opened(video.path) as (container, stream):
+        found, number, frame = {}, -1, None
+        for number, frame in zip(range(wanted[-1] + 1), container.decode(stream), strict=False):
+            if number in wanted:
+                found[number] = _pixels(frame, video)
+        if frame is None or number < 0.9 * wanted[-1]:  # some codecs have a few packets that show nothing
+            raise ValueError(f"it is truncated or damaged: {number + 1} of {video.frames} frames decode")
+        return {index: found[index] if index in found else _pixels(frame, video) for index in wanted}
+
+
+def _pixels(frame: Any, video: Video) -> np.ndarray:
+    if frame.is_corrupt:
+        raise ValueError("it is truncated or damaged")
+    # PyAV's own converter is shared and has threads, for which a forked worker would wait for ever.
+    pixels = VideoReformatter().reformat(frame, video.width, video.height, "rgb24", threads=1).to_ndarray()
+    return np.rot90(pixels, round(frame.rotation / 90))
+
+
+def _packets(container: Any, stream: Any) -> Iterator[Any]:
+    return (packet for packet in container.demux(stream) if packet.size)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
+    try:
+        # A playlist can name other sources. None is allowed.
+        with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
+            if (stream := container.streams.best("video")) is None or stream.codec_context is None:
+                raise ValueError("it has no video stream that FFmpeg knows")
+            stream.codec_context.thread_count = 1  # the workers are the parallelism
+            yield container, stream
+    except FileNotFoundError:
+        raise MediaError(f"{path} does not exist.") from None
+    except (av.FFmpegError, OSError, ValueError) as error:
+        cause = "it is truncated, damaged or not a video" if isinstance(error, av.FFmpegError) else str(error)
+        is_empty = path.is_file() and path.stat().st_size == 0
+        raise MediaError(f"cannot read {path}: {'the file is empty' if is_empty else cause}.") from None
