@@ -49,13 +49,16 @@ def _run_until(command: list[Any], last_line: str) -> None:
     raise subprocess.CalledProcessError(program.returncode, program.args)
 
 
-def time_baseline(model: Any, batches: Sequence[Any], is_stock: bool, cfg: CommonFlags, world: World) -> None:
+def time_baseline(
+    model: Any, batches: Sequence[Any], is_stock: bool, cfg: CommonFlags, world: World, blocks: Sequence[nn.Module] = ()
+) -> None:
     """`model(batch)` is the summed loss. Every step takes all the batches, which are on the device already."""
     mesh = init_device_mesh(world.device.type, (1,))
-    policy = MixedPrecisionPolicy(compute_dtype(cfg.precision, world.device), torch.float32)
-    for module in (*model.model.layers, model):
+    policy = MixedPrecisionPolicy(compute_dtype(cfg.precision, world.device), torch.float32, cast_forward_inputs=False)
+    for module in (*(blocks or model.model.layers), model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
-    optimizer = torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=is_stock or None)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, cfg.lr, weight_decay=cfg.weight_decay, fused=is_stock or None)
     targets, tokens = sum(len(batch.target_ids) for batch in batches), sum(sum(batch.lengths) for batch in batches)
 
     cfg.save.mkdir()
@@ -67,7 +70,7 @@ def time_baseline(model: Any, batches: Sequence[Any], is_stock: bool, cfg: Commo
             loss = model(batch) / targets
             loss.backward()
             total += loss.detach()
-        nn.utils.clip_grad_norm_(model.parameters(), cfg.clip_grad)
+        nn.utils.clip_grad_norm_(trained, cfg.clip_grad)
         optimizer.step()
         optimizer.zero_grad()
         metrics.log(step, {"loss": total.item(), **timer.measure(tokens, flops=0)})

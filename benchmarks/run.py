@@ -17,7 +17,7 @@ from typing import Any, Literal
 import torch
 import tyro
 
-from benchmarks import anole, ming, onegen
+from benchmarks import anole, ming, onegen, video_reward
 from common.errors import UserError, exit_on_user_error
 from common.files import write_json
 from common.flags import parse_flags
@@ -29,7 +29,7 @@ FIRST_LOSS_TOLERANCE = {"cpu": 1e-4, "cuda": 5e-3}  # relative; float32 and bf16
 
 @dataclass
 class Config:
-    recipe: tyro.conf.Positional[Literal["ming", "anole", "onegen"]]
+    recipe: tyro.conf.Positional[Literal["ming", "anole", "onegen", "video_reward"]]
     size: Literal["full", "tiny", "lora-80gb"] = "full"
     """full: real widths, a few layers. lora-80gb: the whole of Ming, ours alone; needs 40 GB of disk."""
     json: Path | None = None
@@ -53,20 +53,22 @@ def matrix_product_flops(device: torch.device) -> float:
 
 def summarise(rows: list[dict[str, Any]], flops_per_token: float, peak: float) -> dict[str, Any]:
     """The first half of the steps is warm-up."""
-    rates = [row["tokens"] / row["step_s"] for row in rows[len(rows) // 2 :]]
+    timed = rows[len(rows) // 2 :]
+    rates = [row["tokens"] / row["step_s"] for row in timed]
     return {
         "tokens_per_s": statistics.median(rates),
         "mfu": statistics.median(rates) * flops_per_token / peak,
         "peak_gib": max(row["peak_gib"] for row in rows),
         "first_loss": rows[0]["loss"],
         "first_step_s": rows[0]["step_s"],
+        "data_wait_share": sum(row["data_wait_s"] for row in timed) / sum(row["step_s"] for row in timed),
         "timed_tokens_per_s": rates,
     }
 
 
 def main(cfg: Config) -> None:
     device = pick_device()
-    recipe: Any = {"ming": ming, "anole": anole, "onegen": onegen}[cfg.recipe]
+    recipe: Any = {"ming": ming, "anole": anole, "onegen": onegen, "video_reward": video_reward}[cfg.recipe]
     if cfg.size not in recipe.WORKLOADS:
         raise UserError(f"--size for {cfg.recipe} is one of: {', '.join(recipe.WORKLOADS)}.")
     if cfg.size != "tiny" and device.type != "cuda":
@@ -96,6 +98,7 @@ def main(cfg: Config) -> None:
     for name, one in results.items():
         figures = f"{one['tokens_per_s']:12,.0f}{one['mfu']:8.1%}{one['peak_gib']:10.2f}{one['first_loss']:12.5f}"
         print(f"{name:10}{figures}{ours['tokens_per_s'] / one['tokens_per_s']:9.2f}x")
+    print(f"Ours waited for data {ours['data_wait_share']:.1%} of the time.")
     for name, one in results.items():
         if not abs(one["first_loss"] / ours["first_loss"] - 1) <= FIRST_LOSS_TOLERANCE.get(device.type, 5e-3):
             raise UserError(f"the first loss of {name} differs from ours, so the two did not do the same work.")

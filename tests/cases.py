@@ -1,15 +1,24 @@
 """One small job for each recipe. A recipe joins every test in tests/cluster by adding itself to CASES."""
 
+import os
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 from tests.anole import helpers as anole
 from tests.launcher import launch
 from tests.ming import helpers as ming
 from tests.onegen import helpers as onegen
+from tests.video_reward import helpers as video
 
 SAMPLES, BATCH = 10, 4  # so an epoch is three steps, the last one short
+
+
+def cut_in_half(path):
+    os.truncate(path, path.stat().st_size // 2)
 
 
 @dataclass
@@ -20,6 +29,7 @@ class Job:
     data: Path
     media: list  # one file for each sample, in media/ beside the data; none if the records name no files
     own_flags: tuple = ()
+    damage_unseen: Callable = cut_in_half  # in a way that shows only when the file is decoded
 
     def flags(self, save, *more):
         return [
@@ -68,4 +78,20 @@ def onegen_job(folder):
     return Job(onegen.SCRIPT, "recipes.onegen.export", model, data, [], (*flags, "--keep-last", 2))
 
 
-CASES = {"ming": ming_job, "anole": anole_job, "onegen": onegen_job}
+def video_reward_job(folder):
+    (folder / "media").mkdir()
+    media = [video.write_clip(folder / f"media/{n}.mp4", 2 + 2 * n, seed=n) for n in range(SAMPLES)]
+    video.write_clip(folder / "other.mp4", seed=SAMPLES)
+    rows = [
+        {"path_A": f"media/{n}.mp4", "path_B": "other.mp4", "prompt": "Why? " * n, "VQ": "AB"[n % 2], "TA": "same"}
+        for n in range(SAMPLES)
+    ]
+    head = {"rm_head.weight": torch.linspace(-0.3, 0.3, 64).view(2, 32)}
+    model = ming.edited_model(folder / "model", lambda tensors: tensors.update(head), source=video.MODEL)
+    flags = (*video.SMALL_FRAMES, "--lora-rank", 0, "--val-fraction", 0, "--eval-epochs", 0, "--save-epochs", 0)
+    flags += ("--freeze-vision-tower", "--tune-merger", "false", "--lr-schedule", "cosine")
+    data = ming.write_records(folder / "data.jsonl", rows)
+    return Job(video.SCRIPT, "recipes.video_reward.export", model, data, media, flags, video.garble)
+
+
+CASES = {"ming": ming_job, "anole": anole_job, "onegen": onegen_job, "video_reward": video_reward_job}

@@ -22,7 +22,8 @@ ROOT = Path(__file__).parent.parent
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
     [
-        *("train_ming_fsdp", "train_anole", "train_onegen", "transformers.models.llama.modeling_llama"),
+        *("train_ming_fsdp", "train_anole", "train_onegen", "train_video_reward"),
+        *(f"transformers.models.{kind}.modeling_{kind}" for kind in ("llama", "qwen2_vl")),
         *(f"recipes.ming.families.{family}" for family in ("ming", "qwen", "smolvlm")),
         *("peft", "matplotlib.figure", "torch._dynamo", "pytest", "typeguard", "tests.preloaded"),
     ]

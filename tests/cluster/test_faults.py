@@ -196,7 +196,7 @@ def test_unreadable_media_is_named_counted_and_left_out(own_job, tmp_path):
 @pytest.mark.shared_code
 def test_the_budget_holds_across_a_resume_and_a_step_without_samples_is_skipped(own_job, tmp_path):
     for path in (own_job.media[2], own_job.media[4]):
-        os.truncate(path, path.stat().st_size // 2)
+        own_job.damage_unseen(path)
     run, options = tmp_path / "run", ("--no-shuffle", "--global-batch-size", 1, "--keep-last", 0)
     own_job.run(run, *options, "--stop-after", 3, "--save-every", 1, processes=2)
     assert (metrics(run)[2]["loss"], metrics(run)[2]["skipped"]) == (None, "no readable sample")
