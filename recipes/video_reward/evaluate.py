@@ -59,6 +59,8 @@ def report(pairs: list[Pair], dimensions: list[str], scores: Path, json: Path | 
 
 
 def main(cfg: Config, world: World) -> None:
+    if cfg.json and cfg.json.is_dir():
+        raise UserError(f"--json {cfg.json} is a folder. Give a file's name.")
     scorer = cfg.open_scorer(world)
     file, folders = PairFile(cfg.data_path), media_folders(cfg.data_path, cfg.data_dir)
     names = dict.fromkeys([*scorer.dimensions, *[OVERALL] * (len(scorer.dimensions) > 1)])
@@ -66,7 +68,7 @@ def main(cfg: Config, world: World) -> None:
     pairs, description = file.pairs(dimensions)
     world.print(description)
     clips = list(dict.fromkeys(clip for pair in pairs for clip in pair.clips))
-    key = world.on_main(lambda: scores_key(scorer, clips, folders, cfg.raw))
+    key = world.on_main(lambda: scores_key(scorer, clips, folders, cfg))
     output = cfg.output or cache_root(CommonFlags()) / f"scores-{digest(key)}.jsonl"
     if cfg.output:
         require_new(output)

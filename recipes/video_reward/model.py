@@ -10,6 +10,7 @@ from transformers import AutoModel
 
 from common.attention import PACKED_ATTENTION
 from common.errors import UserError
+from common.flags import CommonFlags
 from common.flops import causal_pairs, flops_per_token, matrices_of
 from common.lora import add_lora, is_lora_weight, lora_flags
 from common.new_tokens import NEW_ROWS, NewRows
@@ -117,6 +118,14 @@ class RewardModel(nn.Module):
         if source.token_ids and self.pooling == "special":
             table = {"input": source.table_name.removesuffix(".weight")}
             self.new_rows = NewRows(table, source.token_ids, self.rm_head.in_features)
+
+    def keep_adapters_apart(self) -> None:
+        """For scoring in bf16, as in training. Merged weights would round a small update away."""
+        if self.source.adapters:
+            lora = self.source.start.lora
+            flags = CommonFlags(lora_rank=lora["lora_rank"], lora_alpha=lora["lora_alpha"])
+            add_lora(self, list(self.source.adapters), flags, use_rslora=lora["use_rslora"])
+            self.source.merges_adapters = False
 
     def load_adapters(self) -> None:
         for module, sides in ({} if self.source.merges_adapters else self.source.adapters).items():

@@ -94,6 +94,8 @@ class PairFile:
             lines.append(
                 f"  {name}: A {counts[1]:,}, B {counts[-1]:,}, same {counts[TIE]:,}, none {counts[UNLABELLED]:,}"
             )
+        if bare := sum(not pair.clips[0].prompt.strip() for pair in pairs):
+            lines.append(f"warning: {bare:,} pairs have no prompt.")
         if strays:
             lines.append(
                 list_problems(f"warning: {len(strays):,} labels are not A, B or same, and count as none:", strays)

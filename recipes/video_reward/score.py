@@ -78,7 +78,7 @@ def main(cfg: Config, world: World) -> None:
     clips = (clips_in_folder if is_folder else clips_in_file)(cfg.data_path, cfg.prompt)
     folders = [cfg.data_path] if is_folder else media_folders(cfg.data_path, cfg.data_dir)
     write_scores(
-        scorer, clips, folders, world.on_main(lambda: scores_key(scorer, clips, folders, cfg.raw)), output, cfg, world
+        scorer, clips, folders, world.on_main(lambda: scores_key(scorer, clips, folders, cfg)), output, cfg, world
     )
     world.on_main(lambda: report(output))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError
-from common.flags import CommonFlags, Precision, compute_dtype
+from common.flags import CommonFlags, Precision, compute_dtype, notify
 from common.hub import find_folder, find_folder_once
 from common.loader import to_device
 from common.packing import plan_passes
@@ -59,16 +59,24 @@ class Scorer:
         self.source = Source(start, resolve(vars(chosen), start.settings))
         self.maker, self.dimensions = ClipMaker(self.source), self.source.settings.eval_dim
         self.calibration = start.calibration  # by dimension: mean and std, and in our exports tie_threshold
+        if (pooling := start.settings["reward_token"]) != self.source.settings.reward_token:
+            notify(f"warning: {load} was trained with --reward-token {pooling}. Other readings are untrained, and raw.")
+            self.calibration = {}
         self.device = torch.device(device) if device else world.device if world else pick_device()
         self.dtype, self.recompute = compute_dtype(precision, self.device), recompute
 
     @cached_property
+    @torch.inference_mode(False)  # or a first call under that mode would leave weights that pass no gradients
     def model(self) -> RewardModel:
-        model = RewardModel(self.source).requires_grad_(False).eval()
+        model = RewardModel(self.source)
+        if self.dtype != torch.float32:
+            model.keep_adapters_apart()
+        model.requires_grad_(False).eval()
         layout = match_layout(model, self.source.weights, self.source.stored_as)
         set_storage_dtypes(model, self.dtype)
         allocate(model, self.device)
         load_weights(model, self.source.weights, layout)
+        model.load_adapters()
         if self.recompute:
             tune_blocks(model.blocks, CommonFlags(recompute=True, no_compile=True), self.device)
         return model

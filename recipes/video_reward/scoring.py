@@ -42,6 +42,8 @@ class ScoringFlags(ModelChoices):
     """Do not normalise the scores."""
     mm_data: Path | None = None
     """MindSpeed-MM's data.json, whose frame settings and inference_param become the defaults."""
+    max_length: int = 16384
+    """A clip with more tokens gets an error instead of scores."""
     batch_size: int = 4
     """Clips in one pass."""
     num_workers: int = 8
@@ -72,14 +74,15 @@ class ScoringFlags(ModelChoices):
         return scorer
 
 
-def scores_key(scorer: Scorer, clips: Sequence[Clip], folders: list[Path], raw: bool) -> Any:
+def scores_key(scorer: Scorer, clips: Sequence[Clip], folders: list[Path], cfg: ScoringFlags) -> Any:
     """All that the scores depend on."""
     files = [file_stamp(find_media(clip.name, folders)) for clip in clips]
     return [
         scorer.source.fingerprint(),
         asdict(scorer.source.settings),
         scorer.dtype,
-        raw or scorer.calibration,
+        cfg.raw or scorer.calibration,
+        cfg.max_length,
         clips,
         files,
     ]
@@ -97,7 +100,10 @@ def write_scores(
         faults, loaded = dict.fromkeys(batch), []
         for number in batch:
             try:
-                loaded.append(scorer.maker.load(find_media(clips[number].name, folders), clips[number].prompt))
+                path, prompt = find_media(clips[number].name, folders), clips[number].prompt
+                if (tokens := scorer.maker.length(path, prompt)) > cfg.max_length:
+                    raise MediaError(f"{path} takes {tokens:,} tokens. Raise --max-length, or give --num-frames.")
+                loaded.append(scorer.maker.load(path, prompt))
             except MediaError as error:
                 faults[number] = str(error)
         return faults, scorer.maker.pack(loaded)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from common.errors import UserError
-from common.flags import flag_name
+from common.flags import flag_name, notify
 from recipes.video_reward.frames import FrameRule, SampleType
 from recipes.video_reward.prompts import REWARD_TOKEN, TemplateType, build_template, reward_token
 
@@ -100,6 +100,14 @@ def resolve(
             "this checkpoint does not hold the prompt that it was trained with, and another would silently change its "
             "scores. Give --prompts prompt_template.py, from github.com/KwaiVGI/VideoAlign."
         )
+    if "template" in earlier and not (is_covered or prompts or "template" in chosen):
+        ours = build_template(earlier["prompt_template_type"], earlier["eval_dim"], None)
+        if earlier["template"] != ours:
+            raise UserError(
+                "the checkpoint's own prompt does not cover these dimensions or this template. Give --prompts."
+            )
+    if ignored := [name for name in found_dimensions if name not in dimensions and "eval_dim" not in chosen]:
+        notify(f"note: the checkpoint has no dimension {', '.join(ignored)}. To add it, name all with --eval-dim.")
     if "template" not in chosen and (prompts or not is_covered or "template" not in earlier):
         values["template"] = build_template(kind, earlier["eval_dim"] if is_covered else dimensions, prompts)
     spelled = REWARD_TOKEN.findall("\n".join(values["template"])) if is_special else []

@@ -1,6 +1,7 @@
 """The starting weights, as one set of tensors under the base model's keys, and writing the trained ones."""
 
 import hashlib
+import math
 import re
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from torch import Size, Tensor, nn
 
 from common.errors import UserError, list_problems
-from common.export import TrainedWeights, copy_companions, staged, write_resized
+from common.export import TrainedWeights, changed_keys, copy_companions, staged, write_resized
 from common.files import write_json
 from common.model_folder import FLOAT_TYPES, INDEX, TensorSpec
 from common.new_tokens import CHOSEN, NEW_ROWS, ResizedTables
@@ -67,14 +68,15 @@ class Source:
 
     @property
     def nbytes(self) -> int:
-        return self.start.base.nbytes
+        """Of the export, at most."""
+        return sum(4 * math.prod(spec.shape) for spec in self.tensors.values())
 
     def read(self, key: str, start: int = 0, stop: int | None = None) -> Tensor:
         rows = self.replaced[key][start:stop] if key in self.replaced else self.start.base.read(key, start, stop)
         module = self.backbone.current_name(key).removesuffix(".weight")
-        if self.merges_adapters and module in self.adapters:
+        if module in self.adapters and (sign := self.merges_adapters - bool(self.start.merged_adapters)):
             down, up = (self.adapters[module][side].float() for side in "AB")
-            return rows.float() + self.start.lora_scale * up[start:stop] @ down
+            return rows.float() + sign * self.start.lora_scale * up[start:stop] @ down
         return rows
 
     def stored_as(self, name: str, shape: Size) -> Stored:
@@ -88,7 +90,7 @@ class Source:
 
     def _lay_over_the_base(self) -> None:
         problems, seen = [], {LANGUAGE_HEAD}
-        for their_key, tensor in self.start.tensors.items():
+        for their_key, tensor in (self.start.tensors | self.start.merged_adapters).items():
             name = self.backbone.current_name(their_key.replace(".base_layer.", "."))
             if (lora := LORA_KEY.fullmatch(name)) and f"{lora[1]}.weight" in self.key_of:
                 self.adapters.setdefault(lora[1], {})[lora[2]] = tensor
@@ -144,7 +146,12 @@ def export_reward_model(
     calibration: dict[str, dict[str, float]],
     folder: Path,
 ) -> None:
-    """The backbone's hub layout, with the head among its weights. `model` itself needs no weights."""
+    """The backbone's hub layout, with the head among its weights. `model` itself needs no weights.
+
+    What trained is float32: at this recipe's rates, bf16 would round much of the update away.
+    """
+    for key in changed_keys(model, layout):
+        source.weights.tensors[key] = TensorSpec("F32", source.weights.tensors[key].shape)
     with staged(folder) as staging:
         base = source.start.base
         copy_companions(base.path, [*base.shards, base.path / INDEX], base.path, staging)

@@ -30,6 +30,7 @@ class StartingPoint:
     tensors: dict[str, Tensor] = field(default_factory=dict)  # the original's, to lay over the base
     is_complete: bool = False  # those tensors are the whole model
     path: Path = Path()
+    merged_adapters: dict[str, Tensor] = field(default_factory=dict)  # of our export, whose weights hold them already
 
     @property
     def lora_scale(self) -> float:
@@ -54,6 +55,11 @@ def open_starting_point(
         if record["format_version"] > RECORD_VERSION:
             raise UserError(f"{folder} was written by a newer plainloop. Upgrade to use it.")
         start.settings, start.lora, start.calibration = (record[key] for key in ("settings", "lora", "calibration"))
+        if (adapter := folder / "adapter/adapter_model.safetensors").exists():
+            tensors = read_weight_file(adapter).items()
+            start.merged_adapters = {
+                key.removeprefix("base_model.model."): one for key, one in tensors if ".lora_" in key
+            }
     return start
 
 

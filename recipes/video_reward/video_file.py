@@ -31,7 +31,11 @@ class Video(NamedTuple):
 def probe(path: Path) -> Video:
     with _opened(path) as (container, stream):
         times, keyframes, count, end = [], [], 0, 0.0
-        for number, packet in enumerate(_packets(container, stream)):
+        for packet in (packet for packet in container.demux() if packet.size):
+            end = max(end, float(((packet.pts or 0) + (packet.duration or 0)) * (packet.time_base or 0)))
+            if packet.stream.index != stream.index:
+                continue
+            number = len(times)
             if packet.is_corrupt or number > MOST_FRAMES:
                 raise ValueError(
                     "it is truncated or damaged" if packet.is_corrupt else f"it has over {MOST_FRAMES:,} frames"
@@ -39,11 +43,12 @@ def probe(path: Path) -> Video:
             count += not packet.is_discard  # a phone trims a clip by an edit list, and keeps the packets
             times.append(None if packet.is_discard else packet.pts)
             keyframes += [number] * packet.is_keyframe
-            end = max(end, float(((packet.pts or 0) + (packet.duration or 0)) * stream.time_base))
         kind, seconds = container.format.name, (container.duration or 0) / av.time_base
         if "mp4" in kind and stream.index_entries and len(times) < len(stream.index_entries):
             raise ValueError("it is truncated")
-        if not count or ("matroska" in kind and len(container.streams) == 1 and end < 0.9 * seconds - 0.5):
+        if not count or ("matroska" in kind and end < 0.9 * seconds - 0.5):
+            raise ValueError("it is truncated")
+        if kind == "gif" and not path.read_bytes().rstrip(b"\0\r\n ").endswith(b"\0;"):  # the format's trailer
             raise ValueError("it is truncated")
         if not 0 < stream.height * stream.width <= MOST_PIXELS:
             raise ValueError(f"its frames are {stream.width} x {stream.height}")
@@ -108,7 +113,12 @@ def _pixels(frame: Any, video: Video) -> np.ndarray:
         raise ValueError("it is truncated or damaged")
     # PyAV's own converter is shared and has threads, for which a forked worker would wait for ever.
     pixels = VideoReformatter().reformat(frame, video.width, video.height, "rgb24", threads=1).to_ndarray()
-    return np.rot90(pixels, round(frame.rotation / 90))
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return pixels
+    # (x, y) is shown at (a x + c y, b x + d y). An angle alone could not tell a mirror from a half turn.
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+    pixels, across, down = (pixels, a, d) if abs(a) >= abs(b) else (pixels.swapaxes(0, 1), c, b)
+    return pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
 
 
 def _packets(container: Any, stream: Any) -> Iterator[Any]:
@@ -119,7 +129,10 @@ def _packets(container: Any, stream: Any) -> Iterator[Any]:
 def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
     try:
         # A playlist can name other sources. None is allowed.
-        with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
+        with (
+            path.open("rb") as file,
+            av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container,
+        ):
             if (stream := container.streams.best("video")) is None or stream.codec_context is None:
                 raise ValueError("it has no video stream that FFmpeg knows")
             stream.codec_context.thread_count = 1  # the workers are the parallelism

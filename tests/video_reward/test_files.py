@@ -80,7 +80,7 @@ def test_a_variable_rate_and_a_rotation(tmp_path, name):
     assert np.array_equal(read_frames(video, [0, 17, 29]), upright[[0, 17, 29]])
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "front.mp4", "a.webm", "garbled.mp4", "list.m3u8"])
+@pytest.mark.parametrize("name", ["a.mp4", "front.mp4", "a.webm", "a.gif", "garbled.mp4", "list.m3u8"])
 def test_damage_is_named(tmp_path, name):
     path = tmp_path / name
     if name == "list.m3u8":
@@ -90,7 +90,7 @@ def test_damage_is_named(tmp_path, name):
     elif name == "garbled.mp4":
         garble(write_clip(path))
     else:
-        write_video(path, PATTERN, 10, "libvpx" if "webm" in name else "libx264", g="5")
+        write_video(path, PATTERN, 10, {".webm": "libvpx", ".gif": "gif"}.get(path.suffix, "libx264"), g="5")
         if name == "front.mp4":  # with its index first, the file still opens when cut
             with (
                 av.open(str(path.rename(tmp_path / "old.mp4"))) as old,
@@ -215,3 +215,17 @@ def test_no_prompt_is_on_both_sides_of_the_split(numbers, fraction, seed):
         pair.clips[0].prompt.split()[1] for pair in validation
     }
     assert set(split_by_prompt(pairs[::-1], fraction, seed)[1]) == set(validation)
+
+
+def test_a_mirrored_clip_with_a_title_in_latin_1(tmp_path):
+    path = tmp_path / "selfie.mp4"
+    with av.open(str(path), "w") as container:
+        container.metadata["title"] = "cafX au lait"
+        stream = container.add_stream("libx264", 30, width=64, height=48)
+        stream.set_display_rotation(0, hflip=True)
+        for pixels in PATTERN[:4]:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        container.mux(stream.encode())
+    whole = every_frame(path)
+    path.write_bytes(path.read_bytes().replace(b"cafX", b"caf\xe9"))
+    assert np.array_equal(read_frames(probe(path), [0, 3]), whole[[0, 3], :, ::-1])

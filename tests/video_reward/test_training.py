@@ -15,10 +15,12 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from common.errors import UserError
 from common.flags import parse_flags
 from recipes.video_reward.backbones import ClipShape
+from recipes.video_reward.pairs import PairFile, split_by_prompt
 from recipes.video_reward.scorer import Scorer
+from recipes.video_reward.settings import resolve
 from recipes.video_reward.video_file import probe, read_frames
 from tests.launcher import launch, metrics
-from tests.ming.helpers import assert_same_gradients, gradients_of, weights, write_records
+from tests.ming.helpers import assert_same_gradients, edited_model, gradients_of, weights, write_records
 from tests.ming.test_tuned_path import _take_the_cuda_path
 from tests.onegen.helpers import read_lines
 from tests.video_reward.helpers import (
@@ -84,8 +86,6 @@ def five_dimensions(tmp_path_factory):
 
 
 def test_the_export_scored_offline_gives_the_last_validation(five_dimensions, tmp_path):
-    from recipes.video_reward.pairs import PairFile, split_by_prompt
-
     folder, names = five_dimensions
     held_out = split_by_prompt(PairFile(folder / "pairs.csv").pairs(names)[0], 0.3, 42)[1]
     lines = (folder / "pairs.csv").read_text().splitlines()
@@ -327,3 +327,37 @@ def test_the_demo_learns(tmp_path):
     launch(SCRIPT, "--demo", "--save", tmp_path, timeout=900)
     result = json.loads((tmp_path / "demo.json").read_text())
     assert result["before"] == 0.5 and min(result[key] for key in ("VQ", "MQ", "TA")) >= 0.9
+
+
+def test_small_updates_on_a_bf16_base_reach_offline_scores_exactly(tmp_path):
+    base = edited_model(tmp_path / "base", source=MODEL, dtype=torch.bfloat16)
+    flags = (
+        *SMALL_FRAMES,
+        "--precision",
+        "bf16",
+        "--lr",
+        2e-5,
+        "--train-iters",
+        4,
+        "--lora-rank",
+        4,
+        "--val-path",
+        PAIRS,
+    )
+    train(tmp_path / "run", *flags, "--micro-batch-size", 1, load=base)
+    scorer, last = Scorer(tmp_path / "run", device="cpu", precision="bf16"), metrics(tmp_path / "run", "val_loss")[0]
+    pairs = [pair.clips for pair in PairFile(PAIRS).pairs(["VQ"])[0]]
+    with torch.inference_mode():
+        scores = [scorer([REFERENCE / clip.name for clip in clips], [clips[0].prompt] * 2, raw=True) for clips in pairs]
+    assert torch.cat(scores)[:, 0].mean().item() == approx(last["val_mean/VQ"], rel=1e-4)
+    layer = scorer.model.decoder.layers[0].mlp.up_proj
+    start = weights(base)["model.layers.0.mlp.up_proj.weight"]
+    assert torch.equal(layer.base_layer.weight, start) and layer.lora_B.default.weight.any()
+    assert not layer.base_layer.weight.is_inference()
+
+
+def test_a_new_dimension_does_not_silently_replace_a_prompt_of_the_users():
+    earlier = vars(resolve({}, {}, ["VQ"]))
+    assert "<|Depth_reward|>" in resolve({"eval_dim": ["VQ", "Depth"]}, earlier).tokens
+    with pytest.raises(UserError, match="Give --prompts"):
+        resolve({"eval_dim": ["VQ", "Depth"]}, earlier | {"template": ["Mine <|VQ_reward|>"]})
