@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +27,14 @@ def sample_boundaries(lengths: Sequence[int]) -> Tensor:
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
 
 
+class SharedKeys(NamedTuple):
+    """For samples that go on from a prefix which the row holds once. Each one's keys end with its own."""
+
+    rows: Tensor  # (keys,): the row's positions, sample by sample
+    boundaries: Tensor  # (samples + 1,), within `rows`
+    longest: int
+
+
 def packed_attention(
     module: nn.Module,
     query: Tensor,  # (1, heads, tokens, head size)
@@ -41,6 +49,7 @@ def packed_attention(
     sliding_window: int | None = None,
     dropout: float = 0.0,
     key_value_cache: KeyValueCache | None = None,
+    shared_keys: SharedKeys | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
     """(1, tokens, heads, head size). No token sees another sample. The names are transformers'.
@@ -52,16 +61,23 @@ def packed_attention(
             return key_value_cache.attend(module, query, key, value, scaling, sliding_window), None
         key_value_cache.store_prompts(module, key, value)
 
-    on_npu = has_npu_kernel(query) and not sliding_window
+    key_boundaries, most_keys = cu_seq_lens_q, max_length_q
+    if shared_keys is not None:
+        key, value = (x.index_select(2, shared_keys.rows) for x in (key, value))
+        key_boundaries, most_keys = shared_keys.boundaries, shared_keys.longest
+
+    on_npu = has_npu_kernel(query) and not sliding_window and shared_keys is None
     if dropout or not (on_npu or has_varlen_kernel(query)):
-        return _per_sample(query, key, value, cu_seq_lens_q, scaling, is_causal, sliding_window, dropout), None
+        boundaries = cu_seq_lens_q, key_boundaries
+        return _per_sample(query, key, value, *boundaries, scaling, is_causal, sliding_window, dropout), None
     query, key, value = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))  # (tokens, heads, size)
     if on_npu:
         scale = scaling or query.size(-1) ** -0.5
         return npu.fused_attention(query, key, value, cu_seq_lens_q, scale, is_causal)[None], None
     window = (sliding_window - 1 if sliding_window else -1, 0) if is_causal else (-1, -1)
     options: dict[str, Any] = _GROUPED_QUERY if key.size(1) != query.size(1) else {}
-    packing = (cu_seq_lens_q, cu_seq_lens_q, max_length_q, max_length_q)
+    # With more keys than queries, the flash kernel aligns its causal mask at the last of each.
+    packing = (cu_seq_lens_q, key_boundaries, max_length_q, most_keys)
     attended: Any = varlen_attn(query, key, value, *packing, scale=scaling, window_size=window, **options)
     return attended[None], None
 
@@ -81,17 +97,18 @@ def _per_sample(
     key: Tensor,
     value: Tensor,
     boundaries: Tensor,
+    key_boundaries: Tensor,
     scale: float | None,
     is_causal: bool,
     sliding_window: int | None,
     dropout: float,
 ) -> Tensor:
-    lengths = [end - start for start, end in pairwise(boundaries.tolist())]
-    outputs = []
-    for q, k, v in zip(*(x.split(lengths, dim=2) for x in (query, key, value)), strict=True):
-        mask = None
-        if is_causal and sliding_window and q.size(2) > sliding_window:
-            mask = q.new_ones(q.size(2), q.size(2), dtype=torch.bool).tril().triu(1 - sliding_window)
+    lengths, key_lengths, outputs = boundaries.diff().tolist(), key_boundaries.diff().tolist(), []
+    for q, k, v in zip(query.split(lengths, 2), key.split(key_lengths, 2), value.split(key_lengths, 2), strict=True):
+        mask, prefix = None, k.size(2) - q.size(2)
+        if is_causal and (prefix or (sliding_window and k.size(2) > sliding_window)):
+            mask = q.new_ones(q.size(2), k.size(2), dtype=torch.bool).tril(prefix)
+            mask = mask.triu(prefix + 1 - sliding_window) if sliding_window else mask
         output = F.scaled_dot_product_attention(
             q, k, v, mask, dropout, is_causal=is_causal and mask is None, scale=scale, enable_gqa=True
         )

@@ -1,7 +1,9 @@
 """Token-by-token decoding over a cache of fixed size: one CUDA graph a token on CUDA, eager elsewhere."""
 
+import copy
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -35,12 +37,12 @@ class KeyValueCache:
         self._spare_slots = len(self._slots) if uses_graphs(self.lengths.device) else 0
         self._longest = longest
 
-    def select(self, sequences: Sequence[int]) -> None:
-        """Go on with these sequences only. One that is named twice is copied."""
-        rows = torch.tensor(sequences, device=self.lengths.device)
-        self.lengths = self.lengths[rows]
-        for stored in self._layers.values():
-            stored[:] = [x[rows] for x in stored]
+    def select(self, sequences: Sequence[int]) -> Self:
+        """A copy with these sequences only. One may be named several times, to go on from it in several ways."""
+        rows, part = torch.tensor(sequences, device=self.lengths.device), copy.copy(self)
+        part.lengths = self.lengths[rows]
+        part._layers = {layer: [x[rows] for x in stored] for layer, stored in self._layers.items()}
+        return part
 
     def store_prompts(self, layer: nn.Module, key: Tensor, value: Tensor) -> None:
         """From a packed row (1, heads, tokens, size)."""

@@ -5,16 +5,17 @@ construction. Tensors that did not train are copied as bytes, whether or not we 
 """
 
 import shutil
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
 from common.errors import UserError
-from common.files import flush_to_disk, make_folder
+from common.files import flush_to_disk, make_folder, write_json
 from common.hub import OTHER_WEIGHT_FORMATS
 from common.lora import is_lora_weight, lora_update, save_adapter
 from common.model_folder import (
@@ -63,11 +64,19 @@ def export_model(
 
 
 def write_export(
-    model: nn.Module, trained: TrainedWeights, source: ModelFolder, layout: Layout, processor: Path, folder: Path
+    model: nn.Module,
+    trained: TrainedWeights,
+    source: ModelFolder,
+    layout: Layout,
+    processor: Path,
+    folder: Path,
+    json_files: Mapping[str, Any] | None = None,
 ) -> None:
-    """In the source's own layout. `model` itself needs no weights."""
+    """In the source's own layout, with any `json_files` of the recipe's. `model` itself needs no weights."""
     with staged(folder) as staging:
         copy_companions(source.path, source.shards, processor, staging)
+        for name, content in (json_files or {}).items():
+            write_json(staging / name, content)
         _copy_unchanged(source, changed_keys(model, layout), staging)
         for name, whole in changed_weights(model, trained, source, layout, staging):
             for stored in layout[name]:

@@ -15,6 +15,9 @@ from common.flags import CommonFlags
 from common.world import World
 
 CONSOLE_FORMATS = {
+    "reward": ".3f",
+    "completion_length": ".1f",
+    "kl": ".4f",
     "loss": ".4f",
     "text_loss": ".4f",
     "image_loss": ".4f",
@@ -25,7 +28,7 @@ CONSOLE_FORMATS = {
     "tokens_per_s": ",.0f",
     "mfu": ".1%",
 }
-CURVES = ("loss", "grad_norm", "lr", "tokens_per_s")
+CURVES = ("grad_norm", "lr", "tokens_per_s")
 
 
 def check_trackers(cfg: CommonFlags) -> None:
@@ -97,7 +100,8 @@ def plot_curves(folder: Path) -> None:
 
     rows = read_metrics(folder)
     figure = Figure(figsize=(10, 6), layout="constrained")
-    for axes, name in zip(figure.subplots(2, 2).flat, CURVES, strict=True):
+    first = "reward" if any("reward" in row for row in rows) else "loss"  # a policy's loss says little
+    for axes, name in zip(figure.subplots(2, 2).flat, (first, *CURVES), strict=True):
         for key, style in ((name, "-"), (f"val_{name}", "o--")):
             if points := [(row["step"], row[key]) for row in rows if row.get(key) is not None]:
                 axes.plot(*zip(*points, strict=True), style, label=key)

@@ -22,6 +22,7 @@ from common.world import World
 
 Flags = TypeVar("Flags", bound=CommonFlags)
 
+PLANNED_STOPS = ("--stop-after", "the end of --replay")  # after which a scheduler must not requeue the job
 REHEARSAL_STEPS = 3  # the first compiles; the last is timed
 TOKENS_TO_HIDE_COMMUNICATION = 4096  # per rank and step; a rule of thumb for 8 GPUs on NVLink
 
@@ -64,7 +65,7 @@ class Run:
     def pause(self, step: int, reason: str) -> None:
         """Call this once the step's checkpoint is whole."""
         self.world.print(f"Stopped after step {step} on {reason}. The same command resumes from there.")
-        self.world.on_main(lambda: record_outcome("finished" if reason == "--stop-after" else "interrupted"))
+        self.world.on_main(lambda: record_outcome("finished" if reason in PLANNED_STOPS else "interrupted"))
 
     def finish(self) -> None:
         self.world.on_main(lambda: mark_finished(self.folder))

@@ -27,7 +27,7 @@ LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "peft", "pill
 # A run's own files, as opposed to its model's. They are left behind when the model is loaded.
 RUN_FILES = (
     *("run.json", "source", "metrics.jsonl", "curves.png", "checkpoints"),
-    *("demo", "demo.json", "tensorboard", "wandb", "profile.json", "samples"),
+    *("demo", "demo.json", "tensorboard", "wandb", "profile.json", "samples", "completions.jsonl"),
 )
 DEMO_MARK = "demo/.plainloop"
 

@@ -10,12 +10,14 @@ from unittest.mock import patch
 import torch
 
 
-def _probabilities(query, key, boundaries, longest, is_causal, scale=None, **window):
-    assert boundaries.dtype == torch.int32 and boundaries[-1] == len(query) and boundaries.diff().max() <= longest
-    position = torch.arange(len(query))
-    sample = torch.bucketize(position, boundaries, right=True)
-    distance = position[:, None] - position
-    visible = (sample[:, None] == sample) & ((distance >= 0) | (not is_causal))
+def _probabilities(query, key, packing, is_causal, scale=None, **window):
+    samples, to_the_end = [], []
+    for tokens, boundaries, longest in zip((query, key), packing[:2], packing[2:], strict=True):
+        assert boundaries.dtype == torch.int32 and boundaries[-1] == len(tokens) and boundaries.diff().max() <= longest
+        samples.append(torch.bucketize(torch.arange(len(tokens)), boundaries, right=True))
+        to_the_end.append(boundaries[samples[-1]] - torch.arange(len(tokens)))
+    distance = to_the_end[1] - to_the_end[0][:, None]  # the kernel aligns a sample's last query with its last key
+    visible = (samples[0][:, None] == samples[1]) & ((distance >= 0) | (not is_causal))
     for side, reach in (("window_size_left", distance), ("window_size_right", -distance)):
         if window.get(side) not in (None, -1):
             visible &= reach <= window[side]
@@ -28,14 +30,16 @@ def _for_each_head(grouped, query):
     return grouped.float().repeat_interleave(query.size(1) // grouped.size(1), dim=1)
 
 
-def _forward(query, key, value, boundaries, _, longest, __, dropout, is_causal, debug_mask, **options):
-    weights, _ = _probabilities(query, key, boundaries, longest, is_causal, **options)
+def _forward(query, key, value, starts, key_starts, longest, most_keys, dropout, is_causal, debug_mask, **options):
+    weights, _ = _probabilities(query, key, (starts, key_starts, longest, most_keys), is_causal, **options)
     output = torch.einsum("hqk,khd->qhd", weights, _for_each_head(value, query)).to(query.dtype).contiguous()
     return output, torch.zeros(query.size(1), len(query)), torch.zeros(2), torch.zeros(0), torch.zeros(0)
 
 
-def _backward(grad, query, key, value, out, lse, boundaries, _, longest, __, dropout, is_causal, *rng, **options):
-    weights, scale = _probabilities(query, key, boundaries, longest, is_causal, **options)
+def _backward(
+    grad, query, key, value, out, lse, starts, key_starts, longest, most_keys, dropout, is_causal, *rng, **options
+):
+    weights, scale = _probabilities(query, key, (starts, key_starts, longest, most_keys), is_causal, **options)
     d_weights = torch.einsum("qhd,khd->hqk", grad.float(), _for_each_head(value, query))
     d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdim=True)) * scale
     d_query = torch.einsum("hqk,khd->qhd", d_scores, _for_each_head(key, query))

@@ -89,7 +89,7 @@ def write(
             inserted.append(draft.ids[known:])
         going = [row for row, n in enumerate(active) if not drafts[n].is_done]
         if going and len(going) < len(active):
-            cache.select(going)
+            cache = cache.select(going)
         active, hidden, inserted = [active[row] for row in going], hidden[going], [inserted[row] for row in going]
         if any(inserted):
             hidden = feed(inserted)
