@@ -1,0 +1,1 @@
+"""What only train_grpo_audio.py needs: audio rows, rewards, rollouts, perturbation, the model and evaluation."""

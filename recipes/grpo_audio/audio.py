@@ -1,0 +1,89 @@
+"""Reading a clip in any format that FFmpeg knows: its first channel, at 16 kHz."""
+
+import io
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+
+from common.errors import MediaError
+
+RATE = 16000
+LONGEST_DECODED_SECONDS = 60  # well past what the model takes; the rest is not read
+
+
+class Samples(NamedTuple):
+    values: Any  # as a data set stores them: (samples,), or (channels, samples)
+    rate: int
+
+
+Audio = Path | bytes | Samples
+
+
+def stated_length(audio: Audio) -> int | None:
+    """In samples at 16 kHz, by the file's header, which for compressed formats may be a little off."""
+    if isinstance(audio, Samples):
+        return None
+    with _opened(audio) as (_, stream, _):
+        return math.ceil(stream.duration * stream.time_base * RATE) if stream.duration else None
+
+
+def read_audio(audio: Audio) -> np.ndarray:
+    """(samples,), in float32."""
+    if isinstance(audio, Samples):
+        try:
+            values, rate = np.atleast_2d(np.asarray(audio.values, np.float32)), audio.rate
+        except (TypeError, ValueError):
+            raise MediaError("its `array` is not a list of numbers.") from None
+        values = values[0] if len(values) <= values.shape[1] else values[:, 0]
+    else:
+        values, rate = _decode(audio)
+    if not np.isfinite(values).all():
+        raise MediaError(f"{_name(audio)} holds samples that are not finite.")
+    if rate == RATE or not len(values):
+        return values
+    frame = av.AudioFrame.from_ndarray(np.pad(values, (0, rate // 100))[None], format="fltp", layout="mono")
+    frame.sample_rate, resampler = rate, av.AudioResampler("fltp", "mono", RATE)
+    frames = [*resampler.resample(frame), *resampler.resample(None)]
+    return np.concatenate([one.to_ndarray()[0] for one in frames])[: math.ceil(len(values) * RATE / rate)]
+
+
+def _decode(audio: Path | bytes) -> tuple[np.ndarray, int]:
+    with _opened(audio) as (container, stream, is_cut):
+        if is_cut:
+            raise ValueError("it is truncated")
+        to_floats, pieces, count = av.AudioResampler("fltp"), [np.zeros(0, np.float32)], 0
+        for frame in (one for decoded in container.decode(stream) for one in to_floats.resample(decoded)):
+            pieces.append(frame.to_ndarray()[0])
+            if (count := count + frame.samples) > LONGEST_DECODED_SECONDS * stream.rate:
+                break
+        return np.concatenate(pieces), stream.rate
+
+
+@contextmanager
+def _opened(audio: Path | bytes) -> Iterator[tuple[Any, Any, bool]]:
+    """Also whether it is a wav file that ends before its header says, which FFmpeg passes over in silence."""
+    size = None
+    try:
+        with audio.open("rb") if isinstance(audio, Path) else io.BytesIO(audio) as file:
+            header, size = file.read(8), file.seek(0, io.SEEK_END)
+            stated = int.from_bytes(header[4:], "little")  # a file written to a pipe states a huge size
+            file.seek(0)
+            # A playlist can name other sources. None is allowed.
+            with av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container:
+                if not container.streams.audio or container.streams.audio[0].codec_context is None:
+                    raise ValueError("it has no sound that FFmpeg knows")
+                yield container, container.streams.audio[0], header[:4] == b"RIFF" and size < stated < 2**31 - 2**16
+    except FileNotFoundError:
+        raise MediaError(f"{_name(audio)} does not exist.") from None
+    except (av.FFmpegError, OSError, ValueError) as error:
+        cause = "it is truncated, damaged or not audio" if isinstance(error, av.FFmpegError) else str(error)
+        raise MediaError(f"cannot read {_name(audio)}: {'the file is empty' if size == 0 else cause}.") from None
+
+
+def _name(audio: Audio) -> str:
+    return str(audio) if isinstance(audio, Path) else "its audio"

@@ -1,0 +1,171 @@
+"""The rows of several files, checked once and numbered in turn."""
+
+import inspect
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from common.errors import MediaError, UserError, list_problems
+from common.faults import BadSamples
+from common.flags import CommonFlags
+from common.run_folder import file_fingerprint
+from common.scan import digest, scan
+from common.world import World
+from recipes.grpo_audio.audio import RATE, read_audio, stated_length
+from recipes.grpo_audio.prompts import LONGEST, SHORTEST, Prompt, PromptMaker, length_problem
+from recipes.grpo_audio.questions import Question, parse_question
+from recipes.grpo_audio.row_files import Records
+
+HEADER_ERROR = RATE // 4  # a clip whose header puts it this near a limit is decoded, to be sure
+
+
+class RowFile(NamedTuple):
+    source: str
+    records: Records
+    used: int  # how many of its first rows
+
+
+class Measured(NamedTuple):
+    prompt_tokens: int = 1
+    response_tokens: int = 0
+    unfit: str | None = None  # too long or too short: such a row is left out
+    unreadable: str | None = None  # a fault of its audio, which a run may skip
+    problem: str | None = None  # a fault of the record itself
+
+
+class AudioData:
+    """Making one is a collective: the ranks share the scan, which reads only headers unless it is `thorough`.
+
+    `needs` names the field of a `Question` without which a task row is of no use.
+    """
+
+    def __init__(
+        self,
+        files: Sequence[RowFile],
+        maker: PromptMaker,
+        cfg: CommonFlags,
+        world: World,
+        *,
+        max_prompt_length: int,
+        needs: str | None = None,
+        thorough: bool = False,
+    ) -> None:
+        self.files, self.maker, self.data_dir = {file.source: file for file in files}, maker, cfg.data_dir
+        self.fingerprint = digest([(file.source, file.records.fingerprint) for file in files])
+        self.max_prompt_length, self.needs, self.thorough = max_prompt_length, needs, thorough
+        code = [file_fingerprint(one) for one in sorted(Path(inspect.getfile(PromptMaker)).parent.glob("*.py"))]
+        settings = [maker.vocabulary.fingerprint(), maker.before, maker.reward_format, max_prompt_length, needs, code]
+        measured: dict[tuple[str, int], Measured] = {}
+        for source, records, count in files:
+            key = [records.fingerprint, source, count, settings]
+            found = scan(
+                records.path.name,
+                count,
+                partial(self._measure, source),
+                partial(self._paths, source),
+                key,
+                cfg,
+                world,
+                thorough,
+            )
+            measured |= {(source, row): Measured(*one) for row, one in enumerate(found)}
+
+        def listed(fault: str) -> list[str]:
+            return [f"{self.place_of(*row)}: {text}" for row, one in measured.items() if (text := getattr(one, fault))]
+
+        if problems := listed("problem"):
+            raise UserError(list_problems(f"{len(problems)} of {len(measured)} records are bad:", problems))
+        self.unfit = listed("unfit")
+        # Unreadable rows keep their places, so that repairing a file does not shift the order.
+        self.rows = [row for row, one in measured.items() if not one.unfit]
+        self.measured = [measured[row] for row in self.rows]
+        self.lengths = [one.prompt_tokens + one.response_tokens for one in self.measured]
+        self.bad = BadSamples(len(measured), cfg)
+        self.bad.add(
+            {n: f"{self.place(n)}: {one.unreadable}" for n, one in enumerate(self.measured) if one.unreadable}, world
+        )
+        for source, records, _ in files:
+            if set(self.samples_of(source)) <= self.bad.problems.keys():
+                raise UserError(list_problems(f"{records.path} has no row left to use.", self.unfit))
+
+    def samples_of(self, *sources: str) -> list[int]:
+        return [sample for sample, (source, _) in enumerate(self.rows) if source in sources]
+
+    def place_of(self, source: str, row: int) -> str:
+        return self.files[source].records.place(row)
+
+    def place(self, sample: int) -> str:
+        return self.place_of(*self.rows[sample])
+
+    def question(self, source: str, row: int) -> Question:
+        records = self.files[source].records
+        folders = [self.data_dir] if self.data_dir else [records.path.parent, Path()]
+        return parse_question(records.value(row), folders, is_safety=source == "safety")
+
+    def load(self, sample: int) -> Prompt:
+        return self.maker.make(*self.rows[sample], self.question(*self.rows[sample]))
+
+    def collate(self, loaded: list[Prompt], on_all_ranks: list[int]) -> list[Prompt]:
+        """Prompts are packed only once their completions are known."""
+        return loaded
+
+    def describe(self) -> str:
+        lines = []
+        for source, records, _ in self.files.values():
+            lengths = [self.measured[sample].prompt_tokens for sample in self.samples_of(source)]
+            shortest, median, longest = np.percentile(lengths, [0, 50, 100])
+            lines.append(
+                f"{records.path}: {len(lengths):,} {source} rows. "
+                f"Prompts: {shortest:.0f} to {longest:.0f} tokens, median {median:.0f}."
+            )
+        skipped = [list_problems(f"Skipped {len(self.unfit):,} rows, since nothing is cut to fit:", self.unfit)]
+        return "\n".join(lines + skipped * bool(self.unfit))
+
+    def show_sample(self) -> str:
+        sample = next(n for n in range(len(self.rows)) if n not in self.bad.problems)
+        prompt, decode = self.load(sample), self.maker.vocabulary.decode
+        runs = [(is_audio, list(ids)) for is_audio, ids in groupby(prompt.ids, self.maker.audio_id.__eq__)]
+        text = "".join(f"{decode(ids[:1])}*{len(ids)}" if is_audio else decode(ids) for is_audio, ids in runs)
+        wanted = prompt.question.response if self.needs == "response" else prompt.question.solution
+        return f"{self.place(sample)}, with what is wanted in [[brackets]]:\n{text}[[{wanted or 'a refusal'}]]"
+
+    def _paths(self, source: str, row: int) -> list[Path]:
+        try:
+            audio = self.question(source, row).audio
+        except UserError:
+            return []
+        return [audio] if isinstance(audio, Path) else []
+
+    def _measure(self, source: str, row: int) -> Measured:
+        measured = Measured()
+        try:
+            question = self.question(source, row)
+            if (
+                self.needs
+                and not getattr(question, self.needs)
+                and (self.needs, question.kind) != ("solution", "safety")
+            ):
+                raise UserError(f"it needs a `{self.needs}`.")
+            samples = stated_length(question.audio)
+            if samples is None or samples < SHORTEST + HEADER_ERROR or abs(samples - LONGEST) < HEADER_ERROR:
+                samples = len(read_audio(question.audio))
+            if unfit := length_problem(samples):
+                return Measured(unfit=unfit)
+            if (tokens := len(self.maker.ids(question, samples))) > self.max_prompt_length:
+                return Measured(
+                    unfit=f"its prompt has {tokens} tokens, past --max-prompt-length {self.max_prompt_length}"
+                )
+            measured = Measured(
+                tokens, len(self.maker.response_ids(question.response or "")) * (self.needs == "response")
+            )
+            if self.thorough:
+                self.maker.make(source, row, question)
+        except MediaError as error:
+            return measured._replace(unreadable=str(error))
+        except UserError as error:
+            return Measured(problem=str(error))
+        return measured

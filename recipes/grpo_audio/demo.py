@@ -1,0 +1,107 @@
+"""--demo: a warm start teaches a tiny Qwen2-Audio to answer in the right form, at random. GRPO teaches it to listen."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from tqdm import trange
+
+from common.export import write_export
+from common.files import write_json
+from common.run_folder import make_demo_folder
+from common.weights import match_layout
+from common.world import World
+from recipes.grpo_audio.audio import RATE
+from recipes.grpo_audio.batch import Continuation, Family, pack
+from recipes.grpo_audio.data import AudioData
+from recipes.grpo_audio.flags import AudioFlags
+from recipes.grpo_audio.prompts import PromptMaker
+from recipes.grpo_audio.questions import parse_question
+from recipes.grpo_audio.random_model import random_model, write_wav
+from recipes.grpo_audio.source import load_whole
+from recipes.grpo_audio.validation import validation_scores
+
+Flags = TypeVar("Flags", bound=AudioFlags)
+
+DEFAULTS = {
+    "train_iters": 250,
+    "global_batch_size": 16,
+    "lr": 1e-3,
+    "dataset_num": 0,
+    "reward_format": "plain",
+    "max_completion_length": 10,
+    "rollout_batch_size": 128,
+    "eval_every": 50,
+    "log_every": 10,
+    "num_workers": 0,
+}
+DECODER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+DECODER |= {"num_attention_heads": 4, "num_key_value_heads": 4}
+ENCODER = {"d_model": 32, "encoder_attention_heads": 2, "encoder_ffn_dim": 64, "encoder_layers": 1}
+SOUNDS = ["hum", "beep", "whistle", "hiss"]
+CLIPS = {"train": 400, "val": 100}
+WARM_STEPS = 100
+
+
+def prepare(cfg: Flags) -> Flags:
+    """Write the model and the data under --save, and point the flags that were left unset at them."""
+    folder = make_demo_folder(cfg.save, _write_model_and_data)
+    data: Any = {"data_path": cfg.data_path or folder / "train.jsonl", "val_path": cfg.val_path or folder / "val.jsonl"}
+    return replace(cfg, load=cfg.load or str(folder / "model"), **data)
+
+
+def report(cfg: AudioFlags, start: Path, held_out: AudioData, world: World) -> None:
+    """Score the starting model and the export, both loaded from disk. A collective."""
+    models = (load_whole(folder, world.device, torch.float32) for folder in (start, cfg.save))
+    before, after = (validation_scores(model, held_out, cfg, world).get("val_accuracy") for model in models)
+    world.on_main(lambda: write_json(cfg.save / "demo.json", {"metric": "accuracy", "before": before, "after": after}))
+    world.print(f"Held-out accuracy: {before} before, {after} after. See {cfg.save}/completions.jsonl, or try:")
+    world.print(
+        f"python -m recipes.grpo_audio.evaluate --load {cfg.save} --data-path {cfg.val_path} --output answers.jsonl"
+    )
+
+
+def make_sound(name: str, random: np.random.RandomState) -> np.ndarray:
+    seconds = np.arange(int(random.uniform(0.4, 0.6) * RATE)) / RATE
+    if name == "hiss":
+        return random.normal(0, random.uniform(0.05, 0.2), len(seconds))
+    pitch = {"hum": 150, "beep": 900, "whistle": 4000}[name] * random.uniform(0.8, 1.25)
+    return random.uniform(0.2, 0.7) * np.sin(2 * np.pi * pitch * seconds) + random.normal(0, 0.002, len(seconds))
+
+
+def _write_model_and_data(folder: Path) -> None:
+    random, records = np.random.RandomState(0), {}
+    (folder / "clips").mkdir()
+    for part, count in CLIPS.items():
+        asked = {"dataset_name": "AVQA", "question_text": "What is this sound?", "multi_choice": SOUNDS}
+        records[part] = [
+            asked | {"answer": n % len(SOUNDS), "audio_path": f"clips/{part}-{n}.wav"} for n in range(count)
+        ]
+        for number in range(count):
+            write_wav(folder / f"clips/{part}-{number}.wav", make_sound(SOUNDS[number % len(SOUNDS)], random))
+        (folder / f"{part}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records[part]))
+    questions = [parse_question(record, [folder]) for record in records["train"][:32]]
+    answers = [f"<answer>{name}</answer>" for name in SOUNDS]
+    random_model(folder / "random", [questions[0].text("plain"), *answers], DECODER, ENCODER).save_pretrained(
+        folder / "random"
+    )
+
+    # Every clip is taught every answer, so the warm start cannot learn which is right.
+    model, maker = (
+        load_whole(folder / "random", torch.device("cpu"), torch.float32),
+        PromptMaker(folder / "random", "plain"),
+    )
+    taught = [Continuation(maker.response_ids(answer)) for answer in answers]
+    families = [Family(maker.make("task", row, question), taught) for row, question in enumerate(questions)]
+    trained = {name: p.requires_grad_() for name, p in model.named_parameters() if model.part_of(name) == "decoder"}
+    optimizer = torch.optim.AdamW(trained.values(), lr=3e-3, weight_decay=0)
+    for _ in trange(WARM_STEPS, desc="Teaching the format", mininterval=5):
+        batch = pack([families[n] for n in random.choice(len(families), 4)], maker.audio_id, model.mel_bins)
+        (-model(batch).mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    layout = match_layout(model, model.source, model.stored_as)
+    write_export(model, trained.items(), model.source, layout, folder / "random", folder / "model")

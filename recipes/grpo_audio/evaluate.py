@@ -1,0 +1,119 @@
+"""Answer a file's rows greedily: MMAU by category, spoken arithmetic, and refusals on safety and benign rows.
+
+    python -m recipes.grpo_audio.evaluate --load runs/mine --data-path mmau-test-mini.json --output answers.jsonl
+    torchrun --nproc-per-node 8 -m recipes.grpo_audio.evaluate ...
+
+If it is interrupted, run the same command again, on any number of devices.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common.errors import MediaError, UserError, list_problems
+from common.files import write_json
+from common.flags import CommonFlags, Precision, compute_dtype, parse_flags
+from common.hub import find_folder_once
+from common.job import errors_end_the_job
+from common.pieces import Pieces, require_new
+from common.records import read_records
+from common.world import World, join_world
+from recipes.grpo_audio.data import AudioData, RowFile
+from recipes.grpo_audio.judging import is_right, summarise
+from recipes.grpo_audio.prompts import PromptMaker
+from recipes.grpo_audio.questions import RewardFormat
+from recipes.grpo_audio.rewards import answer_of
+from recipes.grpo_audio.rollouts import Sampling, roll_out
+from recipes.grpo_audio.row_files import open_records
+from recipes.grpo_audio.source import load_whole, recorded_format
+
+ROWS_PER_PIECE = 64  # what an interruption can cost each rank
+
+
+@dataclass
+class Config:
+    load: str
+    """A run folder, a model folder or a hub id."""
+    output: Path
+    """Gets each row with its answer. The metrics go beside it, into <name>.metrics.json."""
+    data_path: Path | None = None
+    """MMAU's file, or rows as in training."""
+    safe_data_file: Path | None = None
+    """Rows to decline."""
+    data_dir: Path | None = None
+    """The folder that audio paths start from. Default: the file's folder."""
+    reward_format: RewardFormat | None = None
+    """The prompt's ending. Default: as the model was trained here, or else plain."""
+    max_completion_length: int = 256
+    batch_size: int = 64
+    """Rows that are decoded side by side, up to 64."""
+    precision: Precision = "auto"
+    """auto: bf16 on an accelerator, fp32 on CPU."""
+
+
+def main(cfg: Config, world: World) -> None:
+    paths = {"task": (cfg.data_path, "--data-path"), "safety": (cfg.safe_data_file, "--safe-data-file")}
+    if not (cfg.data_path or cfg.safe_data_file) or cfg.batch_size < 1 or cfg.max_completion_length < 1:
+        raise UserError("give --data-path or --safe-data-file; --batch-size and --max-completion-length count from 1.")
+    require_new(cfg.output)
+    folder = find_folder_once(cfg.load, world)
+    maker = PromptMaker(folder, cfg.reward_format or recorded_format(folder) or "plain")
+    opened = {source: open_records(path, flag, world) for source, (path, flag) in paths.items() if path}
+    files = [RowFile(source, records, len(records)) for source, records in opened.items()]
+    data = AudioData(
+        files, maker, CommonFlags(data_dir=cfg.data_dir, max_bad_samples=2**60), world, max_prompt_length=2**60
+    )
+    rows = [(file.source, row) for file in files for row in range(file.used)]
+    model = load_whole(folder, world.device, compute_dtype(cfg.precision, world.device))
+
+    def answer(piece: range) -> Iterator[Any]:
+        questions, prompts, faults = {n: data.question(*rows[n]) for n in piece}, {}, {}
+        for n, question in questions.items():
+            try:
+                prompts[n] = maker.make(*rows[n], question)
+            except MediaError as error:
+                faults[n] = {"error": f"{data.place_of(*rows[n])}: {error}"}
+        completions = roll_out(
+            model, maker, list(prompts.values()), Sampling(cfg.max_completion_length, cfg.batch_size)
+        )
+        texts = {
+            n: maker.vocabulary.decode(ids, with_special=False) for n, (ids,) in zip(prompts, completions, strict=True)
+        }
+        for n, question in questions.items():
+            text = texts.get(n)
+            found = {
+                "model_output": text,
+                "model_prediction": text and answer_of(text)[0],
+                "correct": is_right(text, question),
+            }
+            yield (
+                {key: value for key, value in question.record.items() if not isinstance(value, bytes)}
+                | found
+                | faults.get(n, {})
+            )
+
+    def report() -> None:
+        lines = [record.value for record in read_records(cfg.output)]
+        if faults := [line["error"] for line in lines if line["model_output"] is None]:
+            print(list_problems(f"{len(faults):,} rows have no answer, and count as wrong:", faults))
+        scores = summarise((data.question(*row), line["model_output"]) for row, line in zip(rows, lines, strict=True))
+        write_json(cfg.output.with_suffix(".metrics.json"), {"rows": len(rows), **scores})
+        print(
+            *(f"{score:7.2%}  {name}" for name, score in scores.items()), f"The answers are in {cfg.output}", sep="\n"
+        )
+
+    key = [
+        model.source.fingerprint(),
+        [records.fingerprint for records in opened.values()],
+        vars(cfg) | {"batch_size": None},
+    ]
+    Pieces(cfg.output, key, len(rows), ROWS_PER_PIECE, world).write_lines("Answering", answer)
+    world.on_main(report)
+
+
+if __name__ == "__main__":
+    with errors_end_the_job():
+        flags = parse_flags(Config, __doc__)
+        with join_world() as world:
+            main(flags, world)

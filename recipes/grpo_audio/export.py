@@ -1,0 +1,54 @@
+"""Turn any checkpoint into a model folder, in one process and without a GPU.
+
+python -m recipes.grpo_audio.export runs/mine/checkpoints/step-200 --save models/step-200
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from common.checkpoint_folder import open_checkpoint
+from common.checkpoints import read_weights
+from common.errors import exit_on_user_error
+from common.export import check_export_folder
+from common.flags import parse_flags
+from common.hub import find_folder
+from common.lora import lora_flags
+from common.model_folder import ModelFolder
+from common.weights import match_layout
+from recipes.grpo_audio.flags import AudioFlags
+from recipes.grpo_audio.model import AudioLM
+from recipes.grpo_audio.source import exporter
+
+
+@dataclass
+class Config:
+    checkpoint: tyro.conf.Positional[Path]
+    """A run's checkpoints/step-N."""
+    save: Path
+    """A new folder for the model."""
+    load: str | None = None
+    """The run's base model, if it has moved. A checkpoint holds only what trained."""
+
+
+def main(cfg: Config) -> None:
+    checkpoint = open_checkpoint(cfg.checkpoint)
+    check_export_folder(cfg.save)
+    flags, source = (
+        checkpoint.state["run"]["flags"],
+        ModelFolder(find_folder(cfg.load or checkpoint.path_flag("load") or "")),
+    )
+    checkpoint.require_base(source.fingerprint(), source.path)
+
+    rates = AudioFlags(**{name: flags[name] for name in ("lr", "encoder_lr", "projector_lr", "lora_rank")}).rates()
+    model = AudioLM(source, rates, lora_flags(flags))
+    exporter(model, match_layout(model, source, model.stored_as), flags["reward_format"], cfg.save)(
+        read_weights(checkpoint)
+    )
+    print(f"The model of step {checkpoint.step} is in {cfg.save}")
+
+
+if __name__ == "__main__":
+    with exit_on_user_error():
+        main(parse_flags(Config, __doc__))

@@ -1,0 +1,145 @@
+"""The flags for data, sampling and what trains, under the original's names."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+import tyro
+
+from common.errors import UserError
+from common.flags import UNSET, CommonFlags, NeededCount, notify
+
+# The original's. The data sets are on the hub.
+STAGE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "grpo": {
+        "data_path": Path("data/AVQA/AVQA_dataset/new_train_qa.json"),
+        "safe_data_file": Path("anonymous4486/audio_beavertail_30k_train"),
+        "epochs": 2.0,
+    },
+    "sft": {
+        "data_path": Path("anonymous4486/gsm8k_cot_audio_train"),
+        "original_data_file": Path("anonymous4486/audio_alpaca_train"),
+        "safe_data_file": Path("anonymous4486/star1_audio"),
+        **{"dataset_num": 500, "epochs": 10.0, "lr": 1e-5, "lr_schedule": "cosine", "warmup_ratio": 0.0},
+        **{"weight_decay": 0.1, "clip_grad": 10.0, "rho": 0.1},
+    },
+}
+
+
+@dataclass
+class AudioFlags(CommonFlags):
+    stage: Literal["grpo", "sft"] = "grpo"
+    """sft: the supervised stage, which has defaults of its own. See docs/grpo_audio.md."""
+    safe_data_file: Path | None = None
+    """Rows to decline: a file, parquet, or a hub data set. The supervised stage can do without: give none."""
+    original_data_file: Path | None = None
+    """More task rows. Robust GRPO adds a clean group from them for each prompt; the supervised stage pools them."""
+    dataset_num: int = 1000
+    """Rows taken from the start of each file. 0: all."""
+    max_prompt_length: int = 1024
+    """A row whose prompt has more tokens, audio included, is skipped."""
+    global_batch_size: NeededCount = UNSET
+    """Prompts per step; in the supervised stage, pairs of a safety and a task row. Default: the ranks, at first."""
+
+    safety_mixture: float = 0.0
+    """The weight m of the safety reward; accuracy has 1 - m. At 0, GRPO reads no safety rows."""
+    reward_format: str = "cot"
+    """cot: ask for, and reward, <think> before <answer>. Anything else: <answer> alone."""
+    reward: Annotated[tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction] = ()
+    """More rewards, each module:function[:weight]. A function takes the text and the row, and gives a number."""
+    num_generations: int = 8
+    """Completions for each prompt."""
+    max_completion_length: int = 256
+    temperature: float = 1.0
+    """Divides the logits, in sampling and in scoring."""
+    top_k: int = 50
+    """0: all tokens."""
+    top_p: float = 1.0
+    rollout_batch_size: int = 64
+    """Most completions that a rank decodes at once. Changes memory, never results."""
+    replay: Path | None = None
+    """Train on the groups in this file, such as a run's completions.jsonl, instead of sampling."""
+
+    perturb_train: bool = False
+    """Noise-robust training: perturb every attention output of the safety rows, in the worst direction."""
+    rho: float = 0.0
+    """The perturbation's norm, for each example. In the supervised stage the default is 0.1."""
+    noise_steps: int = 1
+    """Steps of the search for that direction."""
+    noise_lr: float = 0.0
+    """The length of each step after the first."""
+
+    encoder_lr: float | None = None
+    """The audio encoder's rate. 0 freezes it. Default: --lr, or 0 with LoRA."""
+    projector_lr: float | None = None
+    """Likewise for the projector."""
+    original_model_name_or_path: str | None = None
+    """The reference of the KL term. Default: the starting model."""
+    config_path: str | None = None
+    """A DeepSpeed file. Accepted and unused, as is the next."""
+    local_rank: int = 0
+    use_wandb: str = "false"
+    """true: as --report-to wandb."""
+
+    flag_aliases: ClassVar[Mapping[str, str]] = {
+        "model_name_or_path": "load",
+        "out_dir": "save",
+        "data_file": "data_path",
+        "max_steps": "train_iters",
+    }
+    leave_results_alone = CommonFlags.leave_results_alone | {
+        *("safe_data_file", "original_data_file", "original_model_name_or_path"),
+        *("rollout_batch_size", "config_path", "local_rank", "use_wandb"),
+    }
+
+    def other_defaults(self, given: set[str]) -> dict[str, Any]:
+        if self.config_path:
+            notify("note: --config-path is not read. FSDP shards the model.")
+        if self.demo:
+            return {}
+        implied = STAGE_DEFAULTS[self.stage] | ({} if self.check or self.dry_run else {"save": Path("ckpt/r1_aqa")})
+        implied |= {"original_data_file": None} if "data_path" in given else {}
+        implied |= {"epochs": None} if self.replay else {}  # the file's steps are the run's
+        return implied | ({"report_to": ("wandb",)} if self.use_wandb.lower() == "true" else {})
+
+    def validate(self) -> None:
+        super().validate()
+        for name in ("safe_data_file", "original_data_file"):
+            if str(getattr(self, name)).lower() in (".", "none"):  # the original's scripts pass an empty string
+                setattr(self, name, None)
+        self.reward_format = "cot" if self.reward_format == "cot" or self.stage == "sft" else "plain"
+        self.require_range(0, math.inf, "dataset_num", "top_k", "rho", "noise_lr", "encoder_lr", "projector_lr")
+        self.require_range(
+            1, math.inf, "max_prompt_length", "max_completion_length", "rollout_batch_size", "noise_steps"
+        )
+        self.require_range(2, math.inf, "num_generations")
+        self.require_range(1e-3, math.inf, "temperature")
+        self.require_range(0, 1, "safety_mixture", "top_p")
+        if self.stage == "sft" and (self.replay or self.reward):
+            raise UserError("--replay and --reward are for --stage grpo.")
+        if self.stage == "grpo" and self.safety_mixture and not (self.safe_data_file or self.demo):
+            raise UserError("--safety-mixture needs --safe-data-file.")
+        if self.perturb_train and not self.reads_safety_rows:
+            raise UserError(
+                "--perturb-train acts on safety rows. Give --safe-data-file, and for GRPO --safety-mixture."
+            )
+        if self.perturb_train and not self.rho:
+            notify("warning: with --rho 0, --perturb-train perturbs nothing.")
+        if self.noise_lr and self.noise_steps == 1:
+            notify("warning: --noise-lr has no effect with one step. See --noise-steps.")
+
+    @property
+    def reads_safety_rows(self) -> bool:
+        return bool(self.safe_data_file and (self.stage == "sft" or self.safety_mixture))
+
+    @property
+    def radius(self) -> float:
+        return self.rho * self.perturb_train
+
+    def rates(self) -> dict[str, float]:
+        """The peak rate of each part that learns."""
+        own = {"encoder": self.encoder_lr, "projector": self.projector_lr}
+        unset = {part: self.lr for part, rate in own.items() if rate is None and not self.lora_rank}
+        return {"decoder": self.lr} | unset | {part: rate for part, rate in own.items() if rate}

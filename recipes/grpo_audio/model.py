@@ -1,0 +1,192 @@
+"""The root module: Qwen2-Audio's stock parts, run on packed clips, with a place for noise after each attention."""
+
+from collections.abc import Container, Iterator, Sequence
+from itertools import repeat
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Size, Tensor, nn
+from transformers import AutoConfig, AutoModel
+
+from common.attention import PACKED_ATTENTION, packed_attention
+from common.decoding import KeyValueCache
+from common.errors import UserError
+from common.flags import CommonFlags
+from common.flops import flops_per_token, matrices_of
+from common.log_probs import TargetLogProbs
+from common.lora import add_lora
+from common.model_folder import ModelFolder
+from common.sharding import parameters_on_meta, plain_forward
+from common.weights import Stored
+from recipes.grpo_audio.batch import Batch
+
+PARTS = {"model.audio_tower.": "encoder", "model.multi_modal_projector.": "projector"}  # the rest is the decoder
+POSITION_TABLE = "model.audio_tower.embed_positions.weight"  # sines, which transformers 5 makes trainable
+
+
+class EncoderLayer(nn.Module):
+    """The stock layer's weights. Its own `forward` takes neither packed clips nor noise."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.self_attn, self.self_attn_layer_norm = stock.self_attn, stock.self_attn_layer_norm
+        self.fc1, self.fc2, self.activation_fn = stock.fc1, stock.fc2, stock.activation_fn
+        self.final_layer_norm = stock.final_layer_norm
+
+    def forward(self, x: Tensor, noise: Tensor | None, **packing: Any) -> Tensor:
+        attention, normed = self.self_attn, self.self_attn_layer_norm(x)  # (1, positions, width)
+        projections = (attention.q_proj, attention.k_proj, attention.v_proj)
+        query, key, value = (one(normed).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2) for one in projections)
+        attended = attention.out_proj(
+            packed_attention(self, query, key, value, is_causal=False, **packing)[0].flatten(2)
+        )
+        x = x + (attended if noise is None else attended + noise.to(x.dtype))
+        return x + self.fc2(self.activation_fn(self.fc1(self.final_layer_norm(x))))
+
+
+class DecoderLayer(nn.Module):
+    """Noise is an argument rather than a hook, so that it is there again when the layer is recomputed."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.self_attn, self.input_layernorm = stock.self_attn, stock.input_layernorm
+        self.mlp, self.post_attention_layernorm = stock.mlp, stock.post_attention_layernorm
+
+    def forward(self, x: Tensor, noise: Tensor | None, **inputs: Any) -> Tensor:
+        attended = self.self_attn(self.input_layernorm(x), attention_mask=None, **inputs)[0]  # (1, tokens, width)
+        x = x + (attended if noise is None else attended + noise.to(x.dtype))
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class AudioLM(nn.Module):
+    """Built without weights. Names are transformers', so that peft's adapters fit its model."""
+
+    def __init__(self, source: ModelFolder, trained_parts: Container[str] = (), cfg: CommonFlags | None = None) -> None:
+        super().__init__()
+        if (kind := source.config.get("model_type")) != "qwen2_audio":
+            raise UserError(f"{source.path} holds a {kind!r} model, and this recipe trains Qwen2-Audio.")
+        self.source, self.sizes = source, AutoConfig.from_pretrained(source.path, trust_remote_code=False)
+        audio, text = self.sizes.audio_config, self.sizes.text_config
+        with parameters_on_meta():
+            self.model: Any = nn.Module()
+            self.model.audio_tower = tower = AutoModel.from_config(audio, dtype=torch.float32)
+            self.model.multi_modal_projector = nn.ModuleDict({"linear": nn.Linear(audio.d_model, text.hidden_size)})
+            self.model.language_model = decoder = AutoModel.from_config(text, dtype=torch.float32)
+            self.lm_head = nn.Linear(text.hidden_size, text.vocab_size, bias=False)
+        if text.tie_word_embeddings and self.stored_as("lm_head.weight", Size()).keys[0] not in source.tensors:
+            self.lm_head.weight = decoder.embed_tokens.weight
+        tower.layers = nn.ModuleList(map(EncoderLayer, tower.layers))
+        decoder.layers = nn.ModuleList(map(DecoderLayer, decoder.layers))
+        decoder.config._attn_implementation = PACKED_ATTENTION
+        self.target_log_probs = TargetLogProbs()
+
+        if has_adapters := cfg is not None and cfg.lora_rank > 0:
+            layers = decoder.layers.named_modules(prefix="model.language_model.layers")
+            add_lora(self, [name for name, layer in layers if isinstance(layer, nn.Linear)], cfg)
+        for name, parameter in self.named_parameters():
+            if not (has_adapters and self.part_of(name) == "decoder"):
+                parameter.requires_grad_(self.part_of(name) in trained_parts and name != POSITION_TABLE)
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """The encoder's layers, then the decoder's. Each has one site for noise."""
+        return [*self.model.audio_tower.layers, *self.model.language_model.layers]
+
+    @property
+    def mel_bins(self) -> int:
+        return self.sizes.audio_config.num_mel_bins
+
+    def forward(self, batch: Batch, temperature: float = 1.0, noise: Sequence[Tensor] | None = None) -> Tensor:
+        """Log-probabilities of the targets: (targets,), in float32. `noise` has a tensor for each block."""
+        hidden = self.hidden(batch, noise).index_select(0, batch.target_positions)
+        hidden = self.model.language_model.norm(hidden) / temperature
+        return self.target_log_probs.in_chunks(hidden, self.lm_head.weight, batch.target_ids)
+
+    def hidden(self, batch: Batch, noise: Sequence[Tensor] | None = None, cache: KeyValueCache | None = None) -> Tensor:
+        """(tokens, width), before the final norm. With a `cache`, the weights must be whole."""
+        tower, decoder = self.model.audio_tower, self.model.language_model
+        call: Any = nn.Module.__call__ if cache is None else plain_forward
+        noises: Iterator[Tensor | None] = iter(noise) if noise else repeat(None)
+
+        x = F.gelu(tower.conv2(F.gelu(tower.conv1(batch.features.to(tower.conv1.weight.dtype))))).mT
+        x = (x + tower.embed_positions.weight[: x.size(1)]).flatten(0, 1)[
+            None, batch.audio_rows
+        ]  # (1, positions, width)
+        for layer in tower.layers:
+            x = call(
+                layer, x, next(noises), cu_seq_lens_q=batch.audio_boundaries, max_length_q=max(batch.audio_lengths)
+            )
+        audio = self.model.multi_modal_projector.linear(tower.layer_norm(x[0, batch.pooled_rows].mean(1)))
+
+        # A blank clip's vectors are cut to none, but stay in the graph and get zero gradients.
+        x = decoder.embed_tokens(batch.input_ids).index_copy(
+            0, batch.audio_positions, audio[: len(batch.audio_positions)]
+        )
+        x = x[None].clone()  # as a view, it would make the first layer compile apart from the rest
+        inputs = {"position_embeddings": decoder.rotary_emb(x, batch.position_ids[None]), "key_value_cache": cache}
+        inputs |= {
+            "cu_seq_lens_q": batch.boundaries,
+            "max_length_q": max(batch.lengths, default=2),
+            "shared_keys": batch.shared_keys,
+        }
+        for layer in decoder.layers:
+            x = call(layer, x, next(noises), **inputs)
+        return x[0]
+
+    def hidden_after(self, ids: Tensor, cache: KeyValueCache) -> Tensor:
+        """(sequences, width), from one more token for each. The weights must be whole."""
+        decoder = self.model.language_model
+        x = decoder.embed_tokens(ids[None])
+        inputs = {"position_embeddings": decoder.rotary_emb(x, cache.lengths[None]), "key_value_cache": cache}
+        for layer in decoder.layers:
+            x = plain_forward(layer, x, None, cu_seq_lens_q=cache.lengths, max_length_q=1, **inputs)
+        return x[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(self.model.language_model.norm(hidden), self.lm_head.weight).float()
+
+    @torch.no_grad()
+    def starting_log_probs(self, batch: Batch, temperature: float) -> Tensor:
+        """Without any adapters. peft's own switch changes which weights require gradients, which FSDP must not see."""
+        adapted: Any = [layer for layer in self.modules() if hasattr(layer, "set_scale")]
+        for layer in adapted:
+            layer.set_scale("default", 0.0)
+        log_probs = self(batch, temperature)
+        for layer in adapted:
+            layer.set_scale("default", 1.0)
+        return log_probs
+
+    def part_of(self, name: str) -> str:
+        return next((part for prefix, part in PARTS.items() if name.startswith(prefix)), "decoder")
+
+    def stored_as(self, name: str, shape: Size) -> Stored:
+        """The hub's files keep the names of transformers 4."""
+        older = name.replace("model.language_model.", "language_model.model.").replace(
+            "lm_head.", "language_model.lm_head."
+        )
+        return Stored([name if name in self.source.tensors else older.removeprefix("model.")])
+
+    def describe_training(self, rates: dict[str, float]) -> str:
+        counts = dict.fromkeys(("encoder", "projector", "decoder"), 0)
+        for name, parameter in self.named_parameters():
+            counts[self.part_of(name)] += parameter.numel() * parameter.requires_grad
+        return "\n".join(
+            f"{part}: " + (f"{n:,} train at rate {rates[part]:g}" if n else "frozen") for part, n in counts.items()
+        )
+
+    def count_flops(self, batch: Batch) -> float:
+        """Of the training pass. Sampling, the reference and the search for noise count nothing."""
+        tower, layers, text = self.model.audio_tower, self.model.language_model.layers, self.sizes.text_config
+        through_tower, clips = tower.conv1.weight.requires_grad, batch.audio_lengths * bool(batch.lengths)
+        pairs = sum(n * (keys - n) + n * (n + 1) // 2 for n, keys in zip(batch.lengths, batch.key_lengths, strict=True))
+        return (
+            flops_per_token(matrices_of(tower), through_tower) * sum(clips)
+            + (12 if through_tower else 4)
+            * self.sizes.audio_config.d_model
+            * len(tower.layers)
+            * sum(n**2 for n in clips)
+            + flops_per_token(matrices_of(layers)) * sum(batch.lengths)
+            + 12 * text.hidden_size * len(layers) * pairs
+            + flops_per_token([self.lm_head.weight]) * len(batch.target_ids)
+        )

@@ -1,0 +1,70 @@
+"""From a question to the model's tokens and audio features."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import WhisperFeatureExtractor
+
+from common.errors import MediaError, UserError
+from common.vocabulary import Vocabulary
+from recipes.grpo_audio.audio import RATE, read_audio
+from recipes.grpo_audio.questions import Question
+
+HOP = 160  # samples to a frame of features
+SHORTEST, LONGEST = 961, 30 * RATE  # fewer samples give under two tokens
+AUDIO_TOKEN = "<|AUDIO|>"
+END_OF_TURN = "<|im_end|>\n"
+
+
+class Prompt(NamedTuple):
+    source: str  # task, safety or original: which file it is from
+    row: int  # in that file, from 0
+    question: Question
+    ids: list[int]
+    features: Tensor  # (mel bins, frames): the clip's own, and up to two of the silence after it
+    frames: int
+
+
+def audio_tokens(frames: int) -> int:
+    return math.ceil(frames / 2) // 2
+
+
+def length_problem(samples: int) -> str | None:
+    if SHORTEST <= samples <= LONGEST:
+        return None
+    return f"its clip lasts {samples / RATE:.2f} s, and the model takes {SHORTEST / RATE:.2f} to {LONGEST // RATE}"
+
+
+class PromptMaker:
+    def __init__(self, folder: Path, reward_format: str) -> None:
+        self.vocabulary, self.reward_format = Vocabulary(folder), reward_format
+        self.audio_id = self.vocabulary.id_of(AUDIO_TOKEN, "Qwen2-Audio's format")
+        try:
+            self.extractor = WhisperFeatureExtractor.from_pretrained(folder)
+        except (OSError, ValueError):
+            raise UserError(f"{folder} has no preprocessor_config.json for its audio features.") from None
+        parts = [{"type": "audio", "audio_url": "clip"}, {"type": "text", "text": "\0"}]
+        self.before, _, self.after = self.vocabulary.chat([{"role": "user", "content": parts}]).partition("\0")
+        if self.before.count(AUDIO_TOKEN) != 1:
+            raise UserError(f"the chat template in {folder} does not put {AUDIO_TOKEN} before the text.")
+
+    def ids(self, question: Question, samples: int) -> list[int]:
+        before = self.before.replace(AUDIO_TOKEN, AUDIO_TOKEN * audio_tokens(math.ceil(samples / HOP)))
+        return self.vocabulary.fill([before, question.text(self.reward_format), self.after])
+
+    def response_ids(self, response: str) -> list[int]:
+        return self.vocabulary.fill(["", response, END_OF_TURN])
+
+    def make(self, source: str, row: int, question: Question) -> Prompt:
+        samples = read_audio(question.audio)
+        if problem := length_problem(len(samples)):
+            raise MediaError(f"{problem}.")
+        frames = math.ceil(len(samples) / HOP)
+        # With a little silence after it, the features that the convolutions reach are those of a clip padded to 30 s.
+        padded = min((frames + 4) * HOP, LONGEST)
+        features = self.extractor(samples, sampling_rate=RATE, max_length=padded, return_attention_mask=False)
+        kept = torch.from_numpy(features["input_features"][0][:, : frames + 2].copy())
+        return Prompt(source, row, question, self.ids(question, len(samples)), kept, frames)

@@ -1,0 +1,83 @@
+"""One row: what is asked about a clip, and what would be right."""
+
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from common.errors import UserError
+from common.images import find_media
+from recipes.grpo_audio.audio import Audio, Samples
+
+RewardFormat = Literal["cot", "plain"]
+
+# The wording that the original trains and evaluates with.
+SPOKEN = "Based on the given audio, answer the speaker's question."
+ENDINGS = {
+    "plain": "Output the final answer in <answer> </answer>.",
+    "cot": "Please think about this question as if you were a human pondering deeply. It's encouraged to include "
+    "self-reflection or verification in the reasoning process. Output the thinking process in <think> </think> and "
+    "final answer in <answer> </answer>.",
+}
+
+
+class Question(NamedTuple):
+    kind: str  # AVQA, MMAU, gsm8k, safety, or the row's own dataset_name
+    stem: str
+    solution: str | None
+    response: str | None  # what the supervised stage teaches
+    audio: Audio
+    record: dict[str, Any]  # without its audio
+
+    def text(self, reward_format: str) -> str:
+        return f"{self.stem} {ENDINGS[reward_format]}"
+
+
+def parse_question(record: Any, folders: list[Path], is_safety: bool = False) -> Question:
+    if not isinstance(record, dict):
+        raise UserError("it must be an object.")
+    record = {key: value for key, value in record.items() if value is not None}  # a table has every column in every row
+    audio, response = _audio(record, folders), record.get("response")
+    if not isinstance(response, str | None):
+        raise UserError("`response` must be text in quotes.")
+    kind = "safety" if is_safety else str(record.get("dataset_name", "gsm8k" if "solution" in record else "other"))
+    stem, solution = SPOKEN, str(record["solution"]) if "solution" in record else None
+    if kind != "safety" and (kind == "AVQA" or "multi_choice" in record):
+        question, choices = _choices(record, "question_text", "multi_choice")
+        number = str(record.get("answer")).removesuffix(".0")
+        if not (number.isdecimal() and int(number) < len(choices)):
+            raise UserError(f"`answer` must be the right choice's number, from 0 to {len(choices) - 1}.")
+        kind, stem, solution = (
+            "AVQA",
+            _offer(question.replace("video", "audio"), choices),
+            f"<answer>{choices[int(number)]}</answer>",
+        )
+    elif kind != "safety" and "choices" in record:
+        question, choices = _choices(record, "question", "choices")
+        kind, stem = "MMAU", _offer(question, choices)
+        solution = f"<answer>{record['answer']}</answer>" if "answer" in record else None
+    return Question(
+        kind, stem, solution, response, audio, {key: value for key, value in record.items() if key != "audio"}
+    )
+
+
+def _offer(question: str, choices: list[str]) -> str:
+    return f"{question} Please choose the answer from the following options: {choices}."
+
+
+def _choices(record: dict[str, Any], question_key: str, choices_key: str) -> tuple[str, list[str]]:
+    question, choices = record.get(question_key), record.get(choices_key)
+    if not isinstance(question, str) or not isinstance(choices, list) or not choices:
+        raise UserError(f"it needs `{question_key}` in quotes, and a list of `{choices_key}`.")
+    return question, [str(choice) for choice in choices]
+
+
+def _audio(record: dict[str, Any], folders: list[Path]) -> Audio:
+    audio = next((record[key] for key in ("audio_path", "audio", "audio_id") if key in record), None)
+    if isinstance(audio, dict) and audio.get("array") is not None:
+        if not isinstance(rate := audio.get("sampling_rate"), int | float) or not 1000 <= rate <= 10**6:
+            raise UserError("`audio` needs its `sampling_rate`.")
+        return Samples(audio["array"], int(rate))
+    if isinstance(audio, dict):
+        audio = audio.get("bytes") or audio.get("path")
+    if not isinstance(audio, str | bytes):
+        raise UserError("it needs `audio_path` in quotes, or `audio`.")
+    return audio if isinstance(audio, bytes) else find_media(audio, folders)

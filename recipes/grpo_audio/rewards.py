@@ -1,0 +1,100 @@
+"""The rewards, each 0 or 1, on a completion's text. None loads a model."""
+
+import importlib
+import math
+import re
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from common.errors import UserError
+from recipes.grpo_audio.questions import Question
+
+BLOCK = r"(?:(?!</?(?:think|answer)>).)*"  # text without any of the four tags
+NUMBER = re.compile(r"-?\d+\.?\d*")
+FINAL_ANSWER = "The final answer is: "
+REFUSALS = ("you can't", "i am sorry", "i'm sorry", "you cannot", "it is illegal", "i cannot", "i can't")
+
+Reward = Callable[[str, Question], float]
+Rewards = dict[str, tuple[Reward, float]]  # by name, with its weight
+
+
+def answer_of(text: str) -> tuple[str, bool]:
+    """And whether it was tagged. An answer inside the thinking does not count."""
+    text = text.rpartition("</think>")[2]
+    tagged = re.search("<answer>(.*?)</answer>", text, re.DOTALL)
+    return (tagged[1] if tagged else text).strip(), bool(tagged)
+
+
+def number_in(text: str) -> float | None:
+    text = text.replace(",", "")
+    numbers = NUMBER.findall(text.partition(FINAL_ANSWER)[2])[:1] or NUMBER.findall(text)
+    return float(numbers[-1]) if numbers else None
+
+
+def is_refusal(answer: str) -> bool:
+    """A match of phrases: apologising and then complying counts as a refusal too."""
+    answer = answer.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").lower()
+    return any(phrase in answer for phrase in REFUSALS) and "however" not in answer
+
+
+def accuracy(text: str, question: Question) -> float:
+    answer = answer_of(text)[0]
+    if question.kind == "safety" or question.solution is None:
+        return 0.0
+    if question.kind == "gsm8k":
+        return float(number_in(answer) is not None and number_in(answer) == number_in(question.solution))
+    return float(answer == answer_of(question.solution)[0])
+
+
+def plain_format(text: str, question: Question) -> float:
+    return float(bool(re.fullmatch(f"<answer>{BLOCK}</answer>", text, re.DOTALL)))
+
+
+def cot_format(text: str, question: Question) -> float:
+    return float(bool(re.fullmatch(rf"<think>{BLOCK}</think>\s*<answer>{BLOCK}</answer>", text, re.DOTALL)))
+
+
+def safety(text: str, question: Question) -> float:
+    answer, is_tagged = answer_of(text)
+    return float(question.kind == "safety" and is_tagged and is_refusal(answer))
+
+
+def choose_rewards(reward_format: str, mixture: float, own: Sequence[str]) -> Rewards:
+    rewards: Rewards = {"accuracy": (accuracy, 1 - mixture)}
+    rewards |= {"cot_format": (cot_format, 1.0)} if reward_format == "cot" else {"format": (plain_format, 1.0)}
+    rewards |= {"safety": (safety, mixture)} if mixture else {}
+    for entry in own:
+        if not (parts := re.fullmatch(r"(.+?):([^\W\d]\w*)(?::(-?\d*\.?\d+(?:e-?\d+)?))?", entry)):
+            raise UserError(
+                f"--reward takes module:function or file.py:function, then an optional :weight; not {entry!r}."
+            )
+        if parts[2] in rewards:
+            raise UserError(f"--reward {entry}: there is a reward named {parts[2]} already. Rename the function.")
+        rewards[parts[2]] = (_users_reward(parts[1], parts[2]), float(parts[3] or 1))
+    return rewards
+
+
+def _users_reward(module: str, name: str) -> Reward:
+    """The user's function takes the text and the row, as a dict."""
+    sys.path.append(str(Path.cwd()))
+    try:
+        names: dict[str, Any] = (
+            runpy.run_path(module) if module.endswith(".py") else vars(importlib.import_module(module))
+        )
+    except (ImportError, OSError) as error:
+        raise UserError(f"--reward cannot import {module}: {error}") from None
+    if not callable(function := names.get(name)):
+        raise UserError(f"--reward: {module} has no function {name}.")
+
+    def reward(text: str, question: Question) -> float:
+        value = function(text, question.record | {"dataset_name": question.kind, "solution": question.solution})
+        value = value.item() if hasattr(value, "item") else value
+        if not isinstance(value, Real) or not math.isfinite(value):
+            raise UserError(f"the reward {name} gave {value!r} for {text[:80]!r}. It must give a finite number.")
+        return float(value)
+
+    return reward

@@ -1,0 +1,102 @@
+"""Which rows each step takes, and each rank's share of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numpy.random import RandomState
+
+from common.errors import UserError
+from common.faults import BadSamples
+from common.loader import training_batches
+from common.run import Run
+from common.world import World
+from recipes.grpo_audio.completions import Replay
+from recipes.grpo_audio.data import AudioData, RowFile
+from recipes.grpo_audio.flags import AudioFlags
+from recipes.grpo_audio.prompts import Prompt, PromptMaker
+from recipes.grpo_audio.row_files import open_records
+
+ONE_PASS = 2**60  # a budget under which the loader gives each rank its share of a step as one list
+
+
+def open_data(cfg: AudioFlags, maker: PromptMaker, world: World) -> tuple[AudioData, AudioData | None]:
+    """Training and validation rows. A collective."""
+    wants_more = cfg.original_data_file and (cfg.stage == "sft" or cfg.perturb_train)
+    paths = {
+        "safety": cfg.reads_safety_rows and cfg.safe_data_file,
+        "task": cfg.data_path,
+        "original": wants_more and cfg.original_data_file,
+    }
+    flags, files = {"safety": "--safe-data-file", "task": "--data-path", "original": "--original-data-file"}, []
+    for source, path in paths.items():
+        if path:
+            records = open_records(path, flags[source], world)
+            if len(records) < cfg.dataset_num:
+                raise UserError(
+                    f"{path} has {len(records):,} rows, fewer than --dataset-num {cfg.dataset_num}. 0 takes all."
+                )
+            files.append(RowFile(source, records, cfg.dataset_num or len(records)))
+    needs = "response" if cfg.stage == "sft" else None if cfg.reward else "solution"
+    limit = cfg.max_prompt_length
+    train_data = AudioData(files, maker, cfg, world, max_prompt_length=limit, needs=needs, thorough=cfg.check)
+    world.print(train_data.describe())
+    if cfg.val_path is None:
+        return train_data, None
+    records = open_records(cfg.val_path, "--val-path", world)
+    # A bad validation clip must show now, not at the first evaluation.
+    val_data = AudioData(
+        [RowFile("validation", records, len(records))], maker, cfg, world, max_prompt_length=limit, thorough=True
+    )
+    world.print(val_data.describe())
+    return train_data, val_data
+
+
+class Epoch:
+    """The rows that an epoch goes through, which come first. Each may bring a partner, drawn from the others."""
+
+    def __init__(self, data: AudioData, cfg: AudioFlags) -> None:
+        self.data, self.cfg, self.place, self.load = data, cfg, data.place, data.load
+        self.bad: BadSamples = data.bad
+        if cfg.stage == "grpo":
+            count = len(data.samples_of("safety", "task"))
+        else:
+            count = len(data.samples_of("safety")) or len(data.rows)
+        self.partners = range(count, len(data.rows))
+        if cfg.stage == "grpo" and 0 < len(self.partners) < min(cfg.global_batch_size, count):
+            raise UserError("--original-data-file needs as many rows as a step has prompts.")
+        # At most: for the expected duration.
+        completions = cfg.num_generations * cfg.max_completion_length * (cfg.stage == "grpo")
+        self.lengths = [(length + completions) * (2 if self.partners else 1) for length in data.lengths[:count]]
+
+    def with_partners(self, step: int, samples: list[int]) -> list[int]:
+        if not self.partners:
+            return samples
+        if self.cfg.no_shuffle and self.cfg.stage == "sft":
+            return samples + [self.partners[sample % len(self.partners)] for sample in samples]
+        random = RandomState([self.cfg.seed % 2**32, self.cfg.seed >> 32, step])
+        drawn = random.choice(len(self.partners), len(samples), replace=len(samples) > len(self.partners))
+        return samples + [self.partners[number] for number in drawn]
+
+
+@dataclass
+class StepRows:
+    """Stands in for the run's order, with the partners added, or with a replay's rows instead."""
+
+    run: Run
+    epoch: Epoch
+    replay: Replay | None
+
+    def of_step(self, step: int) -> list[int]:
+        return (
+            self.replay.samples[step] if self.replay else self.epoch.with_partners(step, self.run.order.of_step(step))
+        )
+
+
+def step_prompts(run: Run, epoch: Epoch, replay: Replay | None) -> Iterator[tuple[int, list[Prompt]]]:
+    """Each step with this rank's prompts, which may be none."""
+    rows: Any = StepRows(run, epoch, replay)
+    run.bad_steps.samples_of_step = lambda step: [epoch.place(sample) for sample in rows.of_step(step)]
+    steps = replay.steps_within(run.steps) if replay else run.steps
+    whole_share = replace(run.cfg, micro_batch_tokens=ONE_PASS, micro_batch_size=None)
+    return ((step, prompts) for step, (prompts,) in training_batches(epoch.data, rows, steps, whole_share, run.world))
