@@ -236,8 +236,6 @@ def main(cfg: Config, world: World) -> None:
     # The data. Every row and every clip's header is checked here, before any weight is read.
     train_data, val_data = open_data(cfg, PromptMaker(source.path, cfg.reward_format), world)
     epoch, replay = Epoch(train_data, cfg), Replay(cfg.replay, train_data) if cfg.replay else None
-    if replay and cfg.train_iters is None and cfg.epochs is None:
-        cfg.train_iters = max(replay.samples)
     if cfg.check:
         order = make_order(cfg, len(epoch.lengths))
         world.print(train_data.show_sample())

@@ -17,7 +17,7 @@ from typing import Any, Literal
 import torch
 import tyro
 
-from benchmarks import anole, ming, onegen, video_reward
+from benchmarks import anole, grpo_audio, ming, onegen, video_reward
 from common.errors import UserError, exit_on_user_error
 from common.files import write_json
 from common.flags import parse_flags
@@ -29,9 +29,9 @@ FIRST_LOSS_TOLERANCE = {"cpu": 1e-4, "cuda": 5e-3}  # relative; float32 and bf16
 
 @dataclass
 class Config:
-    recipe: tyro.conf.Positional[Literal["ming", "anole", "onegen", "video_reward"]]
-    size: Literal["full", "tiny", "lora-80gb"] = "full"
-    """full: real widths, a few layers. lora-80gb: the whole of Ming, ours alone; needs 40 GB of disk."""
+    recipe: tyro.conf.Positional[Literal["ming", "anole", "onegen", "video_reward", "grpo_audio"]]
+    size: Literal["full", "tiny", "lora-80gb", "one-prompt", "every-weight"] = "full"
+    """lora-80gb is the whole of Ming, ours alone, and needs 40 GB of disk. The last two are grpo_audio's."""
     json: Path | None = None
     """Where to write the results."""
     scratch: Path | None = None
@@ -60,6 +60,7 @@ def summarise(rows: list[dict[str, Any]], flops_per_token: float, peak: float) -
         "mfu": statistics.median(rates) * flops_per_token / peak,
         "peak_gib": max(row["peak_gib"] for row in rows),
         "first_loss": rows[0]["loss"],
+        "first_grad_norm": rows[0].get("grad_norm"),
         "first_step_s": rows[0]["step_s"],
         "data_wait_share": sum(row["data_wait_s"] for row in timed) / sum(row["step_s"] for row in timed),
         "timed_tokens_per_s": rates,
@@ -68,12 +69,18 @@ def summarise(rows: list[dict[str, Any]], flops_per_token: float, peak: float) -
 
 def main(cfg: Config) -> None:
     device = pick_device()
-    recipe: Any = {"ming": ming, "anole": anole, "onegen": onegen, "video_reward": video_reward}[cfg.recipe]
+    recipe: Any = {
+        "ming": ming,
+        "anole": anole,
+        "onegen": onegen,
+        "video_reward": video_reward,
+        "grpo_audio": grpo_audio,
+    }[cfg.recipe]
     if cfg.size not in recipe.WORKLOADS:
         raise UserError(f"--size for {cfg.recipe} is one of: {', '.join(recipe.WORKLOADS)}.")
     if cfg.size != "tiny" and device.type != "cuda":
         raise UserError(f"--size {cfg.size} needs a CUDA GPU. Use --size tiny here.")
-    if cfg.size == "full" and importlib.util.find_spec("liger_kernel") is None:
+    if cfg.size == "full" and cfg.recipe != "grpo_audio" and importlib.util.find_spec("liger_kernel") is None:
         raise UserError("the stock baseline needs Liger: pip install -r benchmarks/requirements.txt")
     with tempfile.TemporaryDirectory(dir=cfg.scratch) as scratch:
         steps = recipe.run(cfg.size, Path(scratch), device)
@@ -89,6 +96,8 @@ def main(cfg: Config) -> None:
         "peak_source": "data sheet" if peak_flops(device) else "a timed matrix product",
         "versions": {name: version(name) for name in ("torch", "transformers")},
     }
+    decoding = grpo_audio.decoding_speed(cfg.size, steps["ours"], device) if recipe is grpo_audio else {}
+    results["ours"] |= decoding
     if cfg.json:
         write_json(cfg.json, results | setting)
 
@@ -99,9 +108,13 @@ def main(cfg: Config) -> None:
         figures = f"{one['tokens_per_s']:12,.0f}{one['mfu']:8.1%}{one['peak_gib']:10.2f}{one['first_loss']:12.5f}"
         print(f"{name:10}{figures}{ours['tokens_per_s'] / one['tokens_per_s']:9.2f}x")
     print(f"Ours waited for data {ours['data_wait_share']:.1%} of the time.")
+    for name, value in decoding.items():
+        print(f"{name}: {value:.3g}")
+    # The loss of GRPO is zero whatever the work, and a norm of bf16 gradients is less exact than a loss.
+    key, slack = ("first_grad_norm", 10) if recipe is grpo_audio else ("first_loss", 1)
     for name, one in results.items():
-        if not abs(one["first_loss"] / ours["first_loss"] - 1) <= FIRST_LOSS_TOLERANCE.get(device.type, 5e-3):
-            raise UserError(f"the first loss of {name} differs from ours, so the two did not do the same work.")
+        if not abs(one[key] / ours[key] - 1) <= slack * FIRST_LOSS_TOLERANCE.get(device.type, 5e-3):
+            raise UserError(f"the {key} of {name} differs from ours, so the two did not do the same work.")
 
 
 if __name__ == "__main__":

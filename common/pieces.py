@@ -66,7 +66,7 @@ class Pieces:
     def write_lines(self, label: str, work: Callable[[range], Iterable[Any]]) -> None:
         """The whole job, where the output is JSON Lines and `work` gives a piece's records. A collective."""
         for piece in self.with_progress(label):
-            self.save(piece, "".join(json.dumps(record) + "\n" for record in work(piece)).encode())
+            self.save(piece, "".join(json.dumps(record, default=str) + "\n" for record in work(piece)).encode())
         self.join(_concatenate)
 
     def _file(self, piece: range) -> Path:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
@@ -68,15 +69,17 @@ class Vocabulary:
     def decode(self, ids: Iterable[int], with_special: bool = True) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=not with_special)
 
-    def chat(self, messages: list[Any]) -> str:
-        """Through the chat template, ready for the model's answer."""
+    def chat(self, messages: list[Any], template: str | None = None) -> str:
+        """Through a chat template, by default the folder's, ready for the model's answer."""
         file = self.folder / "chat_template.json"  # where older processors keep it
-        template = read_json_object(file).get("chat_template") if file.exists() else self.tokenizer.chat_template
-        if not template:
+        own = read_json_object(file).get("chat_template") if file.exists() else self.tokenizer.chat_template
+        if not (template or own):
             raise UserError(f"{self.folder} has no chat template.")
-        return self.tokenizer.apply_chat_template(
-            messages, chat_template=template, add_generation_prompt=True, tokenize=False
-        )
+        try:
+            options = {"chat_template": template or own, "add_generation_prompt": True, "tokenize": False}
+            return self.tokenizer.apply_chat_template(messages, **options)
+        except (TemplateError, TypeError) as error:
+            raise UserError(f"the chat template in {self.folder} takes only text ({error}).") from None
 
     def save(self, folder: Path) -> None:
         """In place of the tokenizer files that were copied there, which lack the new tokens."""

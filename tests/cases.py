@@ -6,9 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
+from recipes.grpo_audio.random_model import write_wav
 from tests.anole import helpers as anole
+from tests.grpo_audio import helpers as audio
 from tests.launcher import launch
 from tests.ming import helpers as ming
 from tests.onegen import helpers as onegen
@@ -30,6 +33,7 @@ class Job:
     media: list  # one file for each sample, in media/ beside the data; none if the records name no files
     own_flags: tuple = ()
     damage_unseen: Callable = cut_in_half  # in a way that shows only when the file is decoded
+    is_sampled: bool = False  # it trains on draws, which differ with a sample's step and its row in the file
 
     def flags(self, save, *more):
         return [
@@ -94,4 +98,24 @@ def video_reward_job(folder):
     return Job(video.SCRIPT, "recipes.video_reward.export", model, data, media, flags, video.garble)
 
 
-CASES = {"ming": ming_job, "anole": anole_job, "onegen": onegen_job, "video_reward": video_reward_job}
+def grpo_audio_job(folder):
+    (folder / "media").mkdir()
+    media = [folder / f"media/{n}.wav" for n in range(SAMPLES)]
+    for n, path in enumerate(media):
+        write_wav(path, np.random.RandomState(n).normal(0, 0.1, 12000 + 700 * n))
+    data = ming.write_records(
+        folder / "data.jsonl", [{"audio_path": f"media/{n}.wav", "solution": str(n)} for n in range(SAMPLES)]
+    )
+    model = shutil.copytree(audio.MODEL, folder / "model")
+    flags = (*audio.SHORT, "--dataset-num", 0, "--reward-format", "plain", "--beta", 0.1)
+    flags += ("--original-model-name-or-path", audio.REFERENCE / "ref_model")
+    return Job(audio.SCRIPT, "recipes.grpo_audio.export", model, data, media, flags, is_sampled=True)
+
+
+CASES = {
+    "ming": ming_job,
+    "anole": anole_job,
+    "onegen": onegen_job,
+    "video_reward": video_reward_job,
+    "grpo_audio": grpo_audio_job,
+}

@@ -12,6 +12,7 @@ torch.set_num_threads(1)
 @pytest.fixture(scope="session", autouse=True)
 def own_scan_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
 
 
 @pytest.fixture(scope="session")

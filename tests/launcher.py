@@ -22,8 +22,8 @@ ROOT = Path(__file__).parent.parent
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
     [
-        *("train_ming_fsdp", "train_anole", "train_onegen", "train_video_reward"),
-        *(f"transformers.models.{kind}.modeling_{kind}" for kind in ("llama", "qwen2_vl")),
+        *("train_ming_fsdp", "train_anole", "train_onegen", "train_video_reward", "train_grpo_audio"),
+        *(f"transformers.models.{kind}.modeling_{kind}" for kind in ("llama", "qwen2", "qwen2_vl", "qwen2_audio")),
         *(f"recipes.ming.families.{family}" for family in ("ming", "qwen", "smolvlm")),
         *("peft", "matplotlib.figure", "torch._dynamo", "pytest", "typeguard", "tests.preloaded"),
     ]

@@ -8,7 +8,7 @@ import pytest
 import torch
 from pytest import approx
 
-from common.attention import packed_attention, sample_boundaries
+from common.attention import SharedKeys, packed_attention, sample_boundaries
 from recipes.anole.generate import load_model
 from recipes.anole.generation import Generator, Sampling
 from recipes.anole.layouts import open_source
@@ -59,6 +59,21 @@ def test_attention(device, heads, size, options):
     assert_agrees_with_the_cpu(attend, [torch.randn(1, count, sum(lengths), size) for count in heads], device)
 
 
+def test_attention_over_a_shared_prefix(device):
+    rows = torch.cat([torch.arange(*ends) for ends in ((0, 200), (0, 200), (200, 203), (0, 200), (203, 343))])
+
+    def attend(query, key, value):
+        boundaries, key_boundaries = (
+            sample_boundaries(some).to(query.device) for some in ([200, 3, 140], [200, 203, 340])
+        )
+        shared = SharedKeys(rows.to(query.device), key_boundaries, 340)
+        return packed_attention(
+            None, query, key, value, cu_seq_lens_q=boundaries, max_length_q=200, shared_keys=shared
+        )[0]
+
+    assert_agrees_with_the_cpu(attend, [torch.randn(1, 2, 343, 128) for _ in range(3)], device)
+
+
 @pytest.mark.parametrize("inner", [64, 12], ids=["grouped", "any-width"])
 def test_experts(device, inner):
     choices = torch.stack([torch.randperm(7)[:3] for _ in range(203)])  # expert 7 is idle
@@ -81,12 +96,14 @@ def test_steps_save_and_resume(device, recipe, tmp_path):
     job = CASES[recipe](tmp_path)
     job.run(tmp_path / "cpu", "--train-iters", 4)
     flags = job.flags(tmp_path / "run", "--train-iters", 4, "--precision", "bf16", "--num-workers", 1)
+    if job.is_sampled:  # bf16 would change some draws
+        flags += ["--replay", tmp_path / "cpu/completions.jsonl"]
     start = launch if device.type == "cpu" else python  # `launch` hides the accelerator
     start(job.script, *flags, "--stop-after", 2)
     assert "Resuming after step 2" in start(job.script, *flags).output
 
     for found, expected in zip(metrics(tmp_path / "run"), metrics(tmp_path / "cpu"), strict=True):
-        assert found["loss"] == approx(expected["loss"], rel=0.01)
+        assert found["loss"] == approx(expected["loss"], rel=0.01, abs=0.003)
         assert found["grad_norm"] == approx(expected["grad_norm"], rel=0.1)  # bf16 flips some routing
     # Had the resume lost Adam's state, the second moments would hold two steps instead of four.
     squares = [

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,6 +40,8 @@ def read_audio(audio: Audio) -> np.ndarray:
             values, rate = np.atleast_2d(np.asarray(audio.values, np.float32)), audio.rate
         except (TypeError, ValueError):
             raise MediaError("its `array` is not a list of numbers.") from None
+        if np.abs(values).max(initial=0) > 100:
+            raise MediaError("its `array` holds whole-number PCM. Scale it to floats from -1 to 1.")
         values = values[0] if len(values) <= values.shape[1] else values[:, 0]
     else:
         values, rate = _decode(audio)
@@ -57,32 +60,54 @@ def _decode(audio: Path | bytes) -> tuple[np.ndarray, int]:
         if is_cut:
             raise ValueError("it is truncated")
         to_floats, pieces, count = av.AudioResampler("fltp"), [np.zeros(0, np.float32)], 0
-        for frame in (one for decoded in container.decode(stream) for one in to_floats.resample(decoded)):
+        for frame in (one for decoded in _frames(container, stream) for one in to_floats.resample(decoded)):
             pieces.append(frame.to_ndarray()[0])
             if (count := count + frame.samples) > LONGEST_DECODED_SECONDS * stream.rate:
                 break
+        seconds = min(float((stream.duration or 0) * stream.time_base), LONGEST_DECODED_SECONDS)
+        if container.format.name == "flac" and count < 0.99 * seconds * stream.rate:
+            raise ValueError("it is truncated")
         return np.concatenate(pieces), stream.rate
+
+
+def _frames(container: Any, stream: Any) -> Iterator[Any]:
+    """In an mp3, a tag or the seam of two joined files looks like a bad packet."""
+    allowed = 3 * (container.format.name == "mp3")
+    for packet in container.demux(stream):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            if (allowed := allowed - 1) < 0:
+                raise
 
 
 @contextmanager
 def _opened(audio: Path | bytes) -> Iterator[tuple[Any, Any, bool]]:
-    """Also whether it is a wav file that ends before its header says, which FFmpeg passes over in silence."""
+    """Also whether the file ends before its header says, which FFmpeg passes over in silence."""
     size = None
     try:
         with audio.open("rb") if isinstance(audio, Path) else io.BytesIO(audio) as file:
-            header, size = file.read(8), file.seek(0, io.SEEK_END)
-            stated = int.from_bytes(header[4:], "little")  # a file written to a pipe states a huge size
+            header, size = file.read(4096), file.seek(0, io.SEEK_END)
             file.seek(0)
             # A playlist can name other sources. None is allowed.
             with av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container:
                 if not container.streams.audio or container.streams.audio[0].codec_context is None:
                     raise ValueError("it has no sound that FFmpeg knows")
-                yield container, container.streams.audio[0], header[:4] == b"RIFF" and size < stated < 2**31 - 2**16
+                yield container, container.streams.audio[0], size < _stated_size(header)
     except FileNotFoundError:
         raise MediaError(f"{_name(audio)} does not exist.") from None
     except (av.FFmpegError, OSError, ValueError) as error:
         cause = "it is truncated, damaged or not audio" if isinstance(error, av.FFmpegError) else str(error)
         raise MediaError(f"cannot read {_name(audio)}: {'the file is empty' if size == 0 else cause}.") from None
+
+
+def _stated_size(header: bytes) -> int:
+    """Of a wav file, or an mp3 with a Xing header; else 0."""
+    if header.startswith(b"RIFF"):
+        stated = int.from_bytes(header[4:8], "little")
+        return stated if stated < 2**31 - 2**16 else 0  # a file written to a pipe states a huge size
+    xing = re.search(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0f].{4}(.{4})", header, re.DOTALL)
+    return int(0.99 * int.from_bytes(xing[1], "big")) if xing else 0  # tags may have been removed since
 
 
 def _name(audio: Audio) -> str:

@@ -16,11 +16,11 @@ from common.run_folder import file_fingerprint
 from common.scan import digest, scan
 from common.world import World
 from recipes.grpo_audio.audio import RATE, read_audio, stated_length
-from recipes.grpo_audio.prompts import LONGEST, SHORTEST, Prompt, PromptMaker, length_problem
+from recipes.grpo_audio.prompts import LONGEST, SHORTEST, Prompt, PromptMaker, length_problem, without_codec_padding
 from recipes.grpo_audio.questions import Question, parse_question
 from recipes.grpo_audio.row_files import Records
 
-HEADER_ERROR = RATE // 4  # a clip whose header puts it this near a limit is decoded, to be sure
+HEADER_ERROR = RATE // 4  # a clip whose header puts it past a limit, or this near one, is decoded, to be sure
 
 
 class RowFile(NamedTuple):
@@ -52,16 +52,18 @@ class AudioData:
         *,
         max_prompt_length: int,
         needs: str | None = None,
+        skips_safety_rows: bool = False,
         thorough: bool = False,
     ) -> None:
         self.files, self.maker, self.data_dir = {file.source: file for file in files}, maker, cfg.data_dir
         self.fingerprint = digest([(file.source, file.records.fingerprint) for file in files])
         self.max_prompt_length, self.needs, self.thorough = max_prompt_length, needs, thorough
+        self.skips_safety_rows = skips_safety_rows
         code = [file_fingerprint(one) for one in sorted(Path(inspect.getfile(PromptMaker)).parent.glob("*.py"))]
         settings = [maker.vocabulary.fingerprint(), maker.before, maker.reward_format, max_prompt_length, needs, code]
         measured: dict[tuple[str, int], Measured] = {}
         for source, records, count in files:
-            key = [records.fingerprint, source, count, settings]
+            key = [records.fingerprint, source, count, settings, skips_safety_rows]
             found = scan(
                 records.path.name,
                 count,
@@ -122,7 +124,7 @@ class AudioData:
                 f"{records.path}: {len(lengths):,} {source} rows. "
                 f"Prompts: {shortest:.0f} to {longest:.0f} tokens, median {median:.0f}."
             )
-        skipped = [list_problems(f"Skipped {len(self.unfit):,} rows, since nothing is cut to fit:", self.unfit)]
+        skipped = [list_problems(f"Skipped {len(self.unfit):,} rows that do not fit:", self.unfit)]
         return "\n".join(lines + skipped * bool(self.unfit))
 
     def show_sample(self) -> str:
@@ -150,9 +152,11 @@ class AudioData:
                 and (self.needs, question.kind) != ("solution", "safety")
             ):
                 raise UserError(f"it needs a `{self.needs}`.")
+            if question.kind == "safety" and self.skips_safety_rows:
+                return Measured(unfit="it is a safety row, which --safety-mixture 0 would reward for format alone")
             samples = stated_length(question.audio)
-            if samples is None or samples < SHORTEST + HEADER_ERROR or abs(samples - LONGEST) < HEADER_ERROR:
-                samples = len(read_audio(question.audio))
+            if samples is None or samples < SHORTEST + HEADER_ERROR or samples > LONGEST - HEADER_ERROR:
+                samples = len(without_codec_padding(read_audio(question.audio)))
             if unfit := length_problem(samples):
                 return Measured(unfit=unfit)
             if (tokens := len(self.maker.ids(question, samples))) > self.max_prompt_length:

@@ -27,7 +27,8 @@ from recipes.grpo_audio.validation import validation_scores
 Flags = TypeVar("Flags", bound=AudioFlags)
 
 DEFAULTS = {
-    "train_iters": 250,
+    "train_iters": 200,
+    "beta": 0.1,  # keeps every answer in play: one that is never sampled can never be rewarded
     "global_batch_size": 16,
     "lr": 1e-3,
     "dataset_num": 0,

@@ -101,7 +101,6 @@ class AudioFlags(CommonFlags):
             return {}
         implied = STAGE_DEFAULTS[self.stage] | ({} if self.check or self.dry_run else {"save": Path("ckpt/r1_aqa")})
         implied |= {"original_data_file": None} if "data_path" in given else {}
-        implied |= {"epochs": None} if self.replay else {}  # the file's steps are the run's
         return implied | ({"report_to": ("wandb",)} if self.use_wandb.lower() == "true" else {})
 
     def validate(self) -> None:

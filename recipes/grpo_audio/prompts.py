@@ -4,9 +4,10 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import WhisperFeatureExtractor
+from transformers import Qwen2AudioProcessor
 
 from common.errors import MediaError, UserError
 from common.vocabulary import Vocabulary
@@ -15,6 +16,7 @@ from recipes.grpo_audio.questions import Question
 
 HOP = 160  # samples to a frame of features
 SHORTEST, LONGEST = 961, 30 * RATE  # fewer samples give under two tokens
+CODEC_PADDING = RATE // 10
 AUDIO_TOKEN = "<|AUDIO|>"
 END_OF_TURN = "<|im_end|>\n"
 
@@ -32,6 +34,11 @@ def audio_tokens(frames: int) -> int:
     return math.ceil(frames / 2) // 2
 
 
+def without_codec_padding(samples: np.ndarray) -> np.ndarray:
+    """AAC and mp3 fill their last frame, which would put every clip of exactly 30 s past the limit."""
+    return samples[:LONGEST] if len(samples) <= LONGEST + CODEC_PADDING else samples
+
+
 def length_problem(samples: int) -> str | None:
     if SHORTEST <= samples <= LONGEST:
         return None
@@ -43,11 +50,13 @@ class PromptMaker:
         self.vocabulary, self.reward_format = Vocabulary(folder), reward_format
         self.audio_id = self.vocabulary.id_of(AUDIO_TOKEN, "Qwen2-Audio's format")
         try:
-            self.extractor = WhisperFeatureExtractor.from_pretrained(folder)
+            # Not the tokenizer's chat template, which may know only text. The processor has a default.
+            processor = Qwen2AudioProcessor.from_pretrained(folder)
         except (OSError, ValueError):
             raise UserError(f"{folder} has no preprocessor_config.json for its audio features.") from None
         parts = [{"type": "audio", "audio_url": "clip"}, {"type": "text", "text": "\0"}]
-        self.before, _, self.after = self.vocabulary.chat([{"role": "user", "content": parts}]).partition("\0")
+        text = self.vocabulary.chat([{"role": "user", "content": parts}], processor.chat_template)
+        self.extractor, (self.before, _, self.after) = processor.feature_extractor, text.partition("\0")
         if self.before.count(AUDIO_TOKEN) != 1:
             raise UserError(f"the chat template in {folder} does not put {AUDIO_TOKEN} before the text.")
 
@@ -59,7 +68,7 @@ class PromptMaker:
         return self.vocabulary.fill(["", response, END_OF_TURN])
 
     def make(self, source: str, row: int, question: Question) -> Prompt:
-        samples = read_audio(question.audio)
+        samples = without_codec_padding(read_audio(question.audio))
         if problem := length_problem(len(samples)):
             raise MediaError(f"{problem}.")
         frames = math.ceil(len(samples) / HOP)

@@ -64,7 +64,8 @@ def _complete(
 
     def decode_some(sequences: range) -> list[list[int]]:
         owners = [sequence // count for sequence in sequences]
-        cache, uniforms = prompt_cache.select(owners), torch.from_numpy(draws[sequences]).float().to(device)
+        cache = prompt_cache.select(owners) if count > 1 else prompt_cache  # a copy would double the memory
+        uniforms = torch.from_numpy(draws[sequences]).float().to(device)
 
         def pick(logits: Tensor, position: Tensor) -> Tensor:
             options = (sampling.temperature, sampling.top_p, sampling.top_k)

@@ -39,7 +39,16 @@ def open_data(cfg: AudioFlags, maker: PromptMaker, world: World) -> tuple[AudioD
             files.append(RowFile(source, records, cfg.dataset_num or len(records)))
     needs = "response" if cfg.stage == "sft" else None if cfg.reward else "solution"
     limit = cfg.max_prompt_length
-    train_data = AudioData(files, maker, cfg, world, max_prompt_length=limit, needs=needs, thorough=cfg.check)
+    train_data = AudioData(
+        files,
+        maker,
+        cfg,
+        world,
+        max_prompt_length=limit,
+        needs=needs,
+        skips_safety_rows=needs == "solution" and not cfg.safety_mixture,
+        thorough=cfg.check,
+    )
     world.print(train_data.describe())
     if cfg.val_path is None:
         return train_data, None

@@ -30,7 +30,8 @@ class Video(NamedTuple):
 
 def probe(path: Path) -> Video:
     with _opened(path) as (container, stream):
-        times, keyframes, count, end = [], [], 0, 0.0
+        times: list[int | None] = []
+        keyframes, count, end = [], 0, 0.0
         for packet in (packet for packet in container.demux() if packet.size):
             end = max(end, float(((packet.pts or 0) + (packet.duration or 0)) * (packet.time_base or 0)))
             if packet.stream.index != stream.index:

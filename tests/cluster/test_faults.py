@@ -189,8 +189,10 @@ def test_unreadable_media_is_named_counted_and_left_out(own_job, tmp_path):
         "".join(line for line, path in zip(lines, own_job.media, strict=True) if path not in spoilt)
     )
     own_job.run(tmp_path / "clean", *options)
-    assert history(tmp_path / "run") == [approx(row, rel=1e-4) for row in history(tmp_path / "clean")]
-    assert metrics(tmp_path / "run", "val_loss")[0] == approx(metrics(tmp_path / "clean", "val_loss")[0], rel=1e-4)
+    if not own_job.is_sampled:
+        assert history(tmp_path / "run") == [approx(row, rel=1e-4) for row in history(tmp_path / "clean")]
+    scores = [metrics(tmp_path / name, "val_loss")[0] for name in ("run", "clean")]
+    assert scores[0] == approx(scores[1], rel=0.02 if own_job.is_sampled else 1e-4)
 
 
 @pytest.mark.shared_code

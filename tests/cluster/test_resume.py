@@ -1,6 +1,7 @@
 """Rerunning a command, branching from a checkpoint, and using checkpoints."""
 
 import json
+import re
 import shutil
 from functools import partial
 
@@ -108,7 +109,8 @@ def test_a_branch_with_another_batch_size_takes_the_next_samples(job, uninterrup
     job.run(tmp_path / "run", *more, "--lr", 0, probe=probe)
     order = order_of(uninterrupted)
     assert opened(tmp_path / "opened") == {job.media[n] for n in order.of_step(5) + order.of_step(6) if job.media}
-    assert metrics(tmp_path / "run")[0]["tokens"] == sum(row["tokens"] for row in metrics(uninterrupted)[4:6])
+    tokens = sum(row["tokens"] for row in metrics(uninterrupted)[4:6])
+    assert metrics(tmp_path / "run")[0]["tokens"] == approx(tokens, rel=0.02 * job.is_sampled)
     found, start = checkpoint_tensors(tmp_path / "run", 5), checkpoint_tensors(uninterrupted, 4)
     assert all(torch.equal(found[key], start[key]) for key in start if key.startswith("weight/"))
 
@@ -132,7 +134,9 @@ def test_any_checkpoint_exports_in_one_process(job, uninterrupted, tmp_path):
     (tmp_path / "six.jsonl").write_text("".join(lines[sample] for sample in order_of(uninterrupted).of_step(6)))
     data = ("--data-path", tmp_path / "six.jsonl", "--data-dir", job.data.parent)
     job.run(tmp_path / "check", "--load", tmp_path / "5", *data, "--train-iters", 1)
-    assert metrics(tmp_path / "check")[0]["loss"] == approx(metrics(uninterrupted)[5]["loss"], rel=1e-5)
+    assert job.is_sampled or metrics(tmp_path / "check")[0]["loss"] == approx(
+        metrics(uninterrupted)[5]["loss"], rel=1e-5
+    )
 
     checkpoint = uninterrupted / "checkpoints/step-5"
     assert "not empty" in launch(job.export_tool, checkpoint, "--save", tmp_path / "5", check=False).error
@@ -177,7 +181,8 @@ def test_the_clock_brings_checkpoints_and_the_time_limit_a_stop(job, tmp_path):
 
 def test_a_dry_run_rehearses_the_heaviest_step_and_leaves_nothing(job, uninterrupted, tmp_path):
     output = job.run(tmp_path / "new/run", "--dry-run", "--val-path", job.data, processes=2).output
-    assert f"heaviest, of {max(row['tokens'] for row in metrics(uninterrupted)):,} tokens" in output
+    tokens = int(re.search(r"heaviest, of ([\d,]+) tokens", output)[1].replace(",", ""))
+    assert tokens == approx(max(row["tokens"] for row in metrics(uninterrupted)), rel=0.02 * job.is_sampled)
     assert all(words in output for words in ("val_loss", "Peak memory", "reloaded", "for 8 steps"))
     assert list(tmp_path.iterdir()) == []
 

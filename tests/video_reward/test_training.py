@@ -9,6 +9,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from pytest import approx
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -42,6 +44,10 @@ from train_video_reward import Config
 CLIP = REFERENCE / "videos/pair2_B.mp4"
 
 
+@pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"),
+    reason="its video tokens and positions differ in older releases",
+)
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "smolvlm"])
 def test_a_backbone_agrees_with_its_stock_processor_and_model(stock_model, tmp_path, family):
     flags = ("--native-positions", "--lora-rank", 2, "--train-iters", 2, "--val-path", PAIRS, "--num-frames", 4)
