@@ -4,7 +4,7 @@ RECIPE ?= ming
 BIN := $(VENV)/bin
 SCRIPT := $(wildcard train_$(RECIPE).py train_$(RECIPE)_fsdp.py)
 
-.PHONY: setup demo test test-all quick lint
+.PHONY: setup demo test test-all test-gpu quick lint
 
 setup: $(VENV)/.installed-requirements
 
@@ -17,6 +17,9 @@ test: $(VENV)/.installed-requirements-dev
 
 test-all: $(VENV)/.installed-requirements-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-gpu: $(VENV)/.installed-requirements-dev
+	$(BIN)/python -m pytest -n 5 -m accelerator $(ARGS)
 
 quick: $(VENV)/.installed-requirements-dev
 	$(BIN)/python -m pytest -n 2 -m "not slow and not long and not shared_code" $(ARGS)

@@ -85,8 +85,6 @@ class Config(RewardFlags):
     """Length of the run in passes over the data. With neither flag: 3."""
     seed: int = 42
     """Seeds the validation split, the sample order, new weights and dropout."""
-    micro_batch_tokens: int = 16384
-    """Most tokens in one forward pass; a longer pair goes alone. Changes memory, never results."""
 
     validation_metrics = ("val_loss", "val_accuracy", "val_accuracy_with_ties")
 

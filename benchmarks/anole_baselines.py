@@ -1,10 +1,11 @@
-"""Two other ways to train transformers' Chameleon, with train_anole.py's flags.
+"""Other ways to train transformers' Chameleon, with train_anole.py's flags.
 
 original: the style of the original. One row a pass, weights and Adam in bf16.
 stock: what an expert builds from stock parts. Batches of 8, padded on the right so that SDPA needs no
-    mask; Liger's loss, norm and SwiGLU; FSDP2 with float32 masters and fused AdamW. Not compiled.
+    mask; Liger's loss, norm and SwiGLU; FSDP2 with float32 masters and fused AdamW.
+compiled: stock, with each block compiled in place of Liger's layers.
 
-Both apply the head by hand, since transformers' own masks the image logits.
+All apply the head by hand, since transformers' own masks the image logits.
 """
 
 import importlib.util
@@ -30,14 +31,15 @@ from train_anole import Config
 
 
 class Baseline(nn.Module):
-    def __init__(self, sizes: Any, uses_liger: bool) -> None:
+    def __init__(self, sizes: Any, liger_style: str | None) -> None:
         super().__init__()
         self.fused_loss = None
-        if uses_liger:
+        if liger_style in ("stock", "compiled"):
             from liger_kernel import transformers as liger
 
-            modeling_chameleon.ChameleonRMSNorm = liger.LigerRMSNorm
-            modeling_chameleon.ChameleonMLP = liger.LigerSwiGLUMLP
+            if liger_style == "stock":
+                modeling_chameleon.ChameleonRMSNorm = liger.LigerRMSNorm
+                modeling_chameleon.ChameleonMLP = liger.LigerSwiGLUMLP
             self.fused_loss = liger.LigerFusedLinearCrossEntropyLoss(reduction="sum")
         self.model = ChameleonModel(sizes)
         self.lm_head = nn.Linear(sizes.hidden_size, sizes.vocab_size, bias=False)
@@ -55,10 +57,10 @@ class Baseline(nn.Module):
 
 
 def main(style: str, cfg: Config, world: World) -> None:
-    source, is_stock = open_source(find_folder(cfg.load)), style == "stock"
+    source, is_stock = open_source(find_folder(cfg.load)), style != "original"
     has_liger = world.device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
     with parameters_on_meta():
-        model = Baseline(source.sizes, is_stock and has_liger)
+        model = Baseline(source.sizes, style if has_liger else None)
     allocate(model, world.device)
     dtype = torch.float32 if is_stock else compute_dtype(cfg.precision, world.device)
     for name, parameter in model.named_parameters():
@@ -67,7 +69,7 @@ def main(style: str, cfg: Config, world: World) -> None:
     data = TokenData(cfg.data_path, RowMaker(source.vocabulary, "original", 4096), cfg, world)
     groups = torch.arange(len(data.lengths)).split(8 if is_stock else 1)
     batches = [to_device(data.maker.pack([data.load(row) for row in rows.tolist()]), world.device) for rows in groups]
-    time_baseline(model, batches, is_stock, cfg, world)
+    time_baseline(model, batches, style, cfg, world)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
-"""Two other ways to run GRPO on transformers' Qwen2-Audio, with train_grpo_audio.py's flags.
+"""Other ways to run GRPO on transformers' Qwen2-Audio, with train_grpo_audio.py's flags.
 
 original: the style of the original. `generate` for one prompt at a time; each completion is then scored with
     its own prompt and its own clip, padded to 30 s. Weights and Adam are in bf16.
 stock: adds a static cache, with which `generate` compiles its step on CUDA, and samples all prompts at once.
-    Trained weights are float32 under autocast, with fused AdamW. On one device, neither shards.
+    Trained weights are float32 under autocast, with fused AdamW. On one device, none shards.
+compiled: stock, with each block of the training pass compiled.
 
-Both sample, and then train on the completions that ours logged, so that the gradients can be compared.
+All sample, and then train on the completions that ours logged, so that the gradients can be compared.
 """
 
 import sys
@@ -30,7 +31,7 @@ from train_grpo_audio import STD_FLOOR, Config
 
 
 def main(style: str, cfg: Config, world: World) -> None:
-    folder, is_stock, device = find_folder(cfg.load), style == "stock", world.device
+    folder, is_stock, device = find_folder(cfg.load), style != "original", world.device
     dtype, maker = compute_dtype(cfg.precision, device), PromptMaker(folder, cfg.reward_format)
     model = Qwen2AudioForConditionalGeneration.from_pretrained(folder, dtype=dtype).to(device)
     model.model.audio_tower.embed_positions.requires_grad_(False)
@@ -64,6 +65,8 @@ def main(style: str, cfg: Config, world: World) -> None:
         text = {"input_ids": whole, "attention_mask": torch.ones_like(whole)}
         return text | {"input_features": features[rows], "feature_attention_mask": mask[rows]}
 
+    blocks = [*model.model.audio_tower.layers, *model.model.language_model.layers]
+    compiled = {block: torch.compile(block.forward) for block in blocks if style == "compiled"}
     length, count = cfg.max_completion_length, cfg.num_generations
     options: dict[str, Any] = {
         "do_sample": True,
@@ -76,9 +79,13 @@ def main(style: str, cfg: Config, world: World) -> None:
     steps = range(1, (cfg.stop_after or 1) + 1)
     metrics, timer = Metrics(cfg.save, cfg, steps, world), StepTimer(world)
     for step in timer.watch(steps):
+        for block in compiled:  # `generate` compiles its own step
+            vars(block).pop("forward", None)
         for rows in torch.arange(len(prompts)).split(len(prompts) if is_stock else 1):
             with autocast:
                 model.generate(**inputs(rows.repeat_interleave(count).tolist()), **options)
+        for block, forward in compiled.items():
+            block.forward = forward
         total, tokens = torch.zeros((), device=device), 0
         for line in (line for line in logged if line["step"] == step):
             completions, rewards = (

@@ -1,7 +1,9 @@
 """What every recipe's benchmark does alike: start the programs, and time a baseline's steps."""
 
+import os
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,42 +25,62 @@ Steps = dict[str, list[dict[str, Any]]]  # each program's rows of metrics
 
 
 def run_programs(script: str, baselines: str, steps: Mapping[str, int], folder: Path, flags: Sequence[Any]) -> Steps:
-    """On `folder`'s model and data.jsonl. Each has a process of its own, so that its peak memory is its own."""
+    """On `folder`'s model and data.jsonl. Each has a process of its own, so that its peak memory is its own.
+
+    A baseline that fails has no rows. `restart` is ours again, with the caches that it left.
+    """
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-    rows = {}
-    for name, count in steps.items():
-        command: list[Any] = [sys.executable, *([ROOT / script] if name == "ours" else ["-m", baselines, name])]
+    if torch.cuda.is_available() and "stock" in steps:
+        steps = {**steps, "compiled": steps["stock"]}
+    rows: Steps = {}
+    for name, count in {**steps, "restart": 1}.items():
+        is_ours = name in ("ours", "restart")
+        command: list[Any] = [sys.executable, *([ROOT / script] if is_ours else ["-m", baselines, name])]
         command += ["--load", folder / "model", "--data-path", folder / "data.jsonl", "--save", folder / name]
         command += ["--cache-dir", folder, "--train-iters", count + 1, "--stop-after", count]
         command += ["--lr", LR, "--lr-schedule", "constant", "--warmup-ratio", 0, *flags]
         print(f"--- {name}", flush=True)
-        _run_until(command, last_line=f"step {count}/")
+        try:
+            seconds = _run_until(command, f"step {count}/", folder / "compiled-code")
+        except subprocess.CalledProcessError:
+            if is_ours:
+                raise
+            rows[name] = []
+            continue
         rows[name] = read_metrics(folder / name)
+        rows[name][0]["start_s"] = seconds
     return rows
 
 
-def _run_until(command: list[Any], last_line: str) -> None:
-    """End the program after its last step: a checkpoint would only take time and disk."""
-    with subprocess.Popen(list(map(str, command)), cwd=ROOT, stdout=subprocess.PIPE, text=True) as program:
+def _run_until(command: list[Any], last_line: str, cache: Path) -> float:
+    """Returns the seconds to the end of step 1. The program is ended after its last, before it saves."""
+    started, seconds = time.perf_counter(), 0.0
+    caches = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
+    options: Any = {"cwd": ROOT, "env": os.environ | caches, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(list(map(str, command)), **options) as program:
         for line in program.stdout or []:
             print(line, end="", flush=True)
+            seconds = time.perf_counter() - started if line.startswith("step 1/") else seconds
             if line.startswith(last_line):
                 program.kill()
-                return
+                return seconds
     raise subprocess.CalledProcessError(program.returncode, program.args)
 
 
 def time_baseline(
-    model: Any, batches: Sequence[Any], is_stock: bool, cfg: CommonFlags, world: World, blocks: Sequence[nn.Module] = ()
+    model: Any, batches: Sequence[Any], style: str, cfg: CommonFlags, world: World, blocks: Sequence[nn.Module] = ()
 ) -> None:
     """`model(batch)` is the summed loss. Every step takes all the batches, which are on the device already."""
     mesh = init_device_mesh(world.device.type, (1,))
     policy = MixedPrecisionPolicy(compute_dtype(cfg.precision, world.device), torch.float32, cast_forward_inputs=False)
-    for module in (*(blocks or model.model.layers), model):
+    blocks = blocks or model.model.layers
+    for block in blocks if style == "compiled" else []:
+        block.forward = torch.compile(block.forward)
+    for module in (*blocks, model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, cfg.lr, weight_decay=cfg.weight_decay, fused=is_stock or None)
+    optimizer = torch.optim.AdamW(trained, cfg.lr, weight_decay=cfg.weight_decay, fused=style != "original" or None)
     targets, tokens = sum(len(batch.target_ids) for batch in batches), sum(sum(batch.lengths) for batch in batches)
 
     cfg.save.mkdir()

@@ -3,7 +3,7 @@
 import json
 import random
 import string
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from benchmarks.harness import Steps, run_programs
+from common.model_folder import ModelFolder, write_tensor
 from recipes.ming.random_model import train_tokenizer, write_random_weights, write_settings
 
 TEMPLATE_TOKENS = 6  # two role markers of three tokens each
@@ -28,6 +29,7 @@ class Workload:
     steps: dict[str, int]  # by contender
     picture_side: int = 0
     flags: list[str] = field(default_factory=list)
+    router_skew: float = 1.0  # the factor on the routing weights of a quarter of the experts
 
 
 # The text-only workloads never run the tower, and the baselines have none.
@@ -45,6 +47,20 @@ WORKLOADS = {
         flags=["--lora-rank", "64", "--recompute"],
     ),
 }
+
+
+WORKLOADS["skewed"] = replace(WORKLOADS["full"], router_skew=4.0)
+WORKLOADS["images"] = Workload(
+    {"num_hidden_layers": 4}, {}, 32, (1300, 2048), 20000, 20480, {"ours": 10}, picture_side=896
+)
+
+
+def skew_routers(folder: Path, factor: float) -> None:
+    model = ModelFolder(folder)
+    for key in (key for key in model.tensors if key.endswith("gate.weight")):
+        weights = model.read(key)  # (experts, width)
+        weights[: len(weights) // 4] *= factor
+        write_tensor(model.tensors[key], weights)
 
 
 def write_workload(workload: Workload, folder: Path) -> None:
@@ -75,6 +91,7 @@ def run(size: str, folder: Path, device: torch.device) -> Steps:
     workload = WORKLOADS[size]
     write_workload(workload, folder)
     write_random_weights(folder / "model", device=device.type)
+    skew_routers(folder / "model", workload.router_skew)
     flags = ["--global-batch-size", workload.samples, "--micro-batch-tokens", workload.micro_batch_tokens]
     return run_programs(
         "train_ming_fsdp.py", "benchmarks.ming_baselines", workload.steps, folder, flags + workload.flags

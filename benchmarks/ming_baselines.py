@@ -1,4 +1,4 @@
-"""Two other ways to train Ming's decoder on text, with train_ming_fsdp.py's flags.
+"""Other ways to train Ming's decoder on text, with train_ming_fsdp.py's flags.
 
 transformers has no Ming, but on text Ming is a Qwen2-MoE whose shared expert has no gate.
 
@@ -6,9 +6,10 @@ original: the style of the original. One sample a pass, eager attention, a Pytho
     experts, logits at every position, weights and Adam in bf16.
 stock: what an expert builds from stock parts. Packed samples through the same flash kernel as
     ours, transformers' grouped_mm experts, Liger's fused loss, FSDP2 with float32 masters and
-    fused AdamW. Not compiled.
+    fused AdamW.
+compiled: stock, with each block compiled.
 
-Both get their batches ready-made, so only ours pays for loading data.
+All get their batches ready-made, so only ours pays for loading data.
 """
 
 import importlib.util
@@ -108,7 +109,7 @@ class Baseline(nn.Module):
 
 
 def main(style: str, cfg: Config, world: World) -> None:
-    source, is_stock = ModelFolder(find_folder(cfg.load)), style == "stock"
+    source, is_stock = ModelFolder(find_folder(cfg.load)), style != "original"
     config, dtype = read_config(source), compute_dtype(cfg.precision, world.device)
     with parameters_on_meta():
         model: Any = Baseline(config.decoder, is_stock)
@@ -121,7 +122,7 @@ def main(style: str, cfg: Config, world: World) -> None:
     batches = [
         to_device(data.collate([data.load(one) for one in samples], samples), world.device) for (samples,) in plan
     ]
-    time_baseline(model, batches, is_stock, cfg, world)
+    time_baseline(model, batches, style, cfg, world)
 
 
 if __name__ == "__main__":

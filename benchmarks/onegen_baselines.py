@@ -1,9 +1,10 @@
-"""Two other ways to train OneGen on transformers' Llama, with train_onegen.py's flags. Both take a group a pass.
+"""Other ways to train OneGen on transformers' Llama, with train_onegen.py's flags. All take a group a pass.
 
 original: the style of the original. Every row is padded to max_length, with logits everywhere; weights and
     Adam are in bf16.
 stock: what an expert builds from stock parts. Rows are padded on the right to the group's longest, so that SDPA
-    needs no mask; Liger's loss, norm, rotary and SwiGLU; FSDP2 with float32 masters and fused AdamW. Not compiled.
+    needs no mask; Liger's loss, norm, rotary and SwiGLU; FSDP2 with float32 masters and fused AdamW.
+compiled: stock, with each block compiled in place of Liger's layers.
 """
 
 import importlib.util
@@ -47,13 +48,14 @@ def pad(bundle: Bundle, length: int | None, retrieval_weight: float) -> PaddedGr
 
 
 class Baseline(nn.Module):
-    def __init__(self, sizes: Any, cfg: Config, uses_liger: bool) -> None:
+    def __init__(self, sizes: Any, cfg: Config, liger_style: str | None) -> None:
         super().__init__()
         self.cfg, self.fused_loss = cfg, None
-        if uses_liger:
+        if liger_style in ("stock", "compiled"):
             from liger_kernel import transformers as liger
 
-            liger.apply_liger_kernel_to_llama()
+            if liger_style == "stock":
+                liger.apply_liger_kernel_to_llama()
             self.fused_loss = liger.LigerFusedLinearCrossEntropyLoss(reduction="sum")
         self.model = LlamaModel(sizes)
         self.lm_head = nn.Linear(sizes.hidden_size, sizes.vocab_size, bias=False)
@@ -69,10 +71,10 @@ class Baseline(nn.Module):
 
 
 def main(style: str, cfg: Config, world: World) -> None:
-    source, is_stock = open_source(cfg, world), style == "stock"
+    source, is_stock = open_source(cfg, world), style != "original"
     has_liger = world.device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
     with parameters_on_meta():
-        model = Baseline(source.sizes, cfg, is_stock and has_liger)
+        model = Baseline(source.sizes, cfg, style if has_liger else None)
     allocate(model, world.device)
     dtype = torch.float32 if is_stock else compute_dtype(cfg.precision, world.device)
     for name, parameter in model.named_parameters():
@@ -84,7 +86,7 @@ def main(style: str, cfg: Config, world: World) -> None:
     targets = sum(len(one.micro_batches[0].target_ids) for one in bundles)
     weight = targets / sum(len(one.anchors.queries) for one in bundles)
     batches = [to_device(pad(one, None if is_stock else cfg.max_length, weight), world.device) for one in bundles]
-    time_baseline(model, batches, is_stock, cfg, world)
+    time_baseline(model, batches, style, cfg, world)
 
 
 if __name__ == "__main__":

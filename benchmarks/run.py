@@ -30,8 +30,8 @@ FIRST_LOSS_TOLERANCE = {"cpu": 1e-4, "cuda": 5e-3}  # relative; float32 and bf16
 @dataclass
 class Config:
     recipe: tyro.conf.Positional[Literal["ming", "anole", "onegen", "video_reward", "grpo_audio"]]
-    size: Literal["full", "tiny", "lora-80gb", "one-prompt", "every-weight"] = "full"
-    """lora-80gb is the whole of Ming, ours alone, and needs 40 GB of disk. The last two are grpo_audio's."""
+    size: Literal["full", "tiny", "lora-80gb", "skewed", "images", "one-prompt", "every-weight"] = "full"
+    """lora-80gb (which needs 40 GB of disk), skewed and images are Ming's. The last two are grpo_audio's."""
     json: Path | None = None
     """Where to write the results."""
     scratch: Path | None = None
@@ -62,6 +62,7 @@ def summarise(rows: list[dict[str, Any]], flops_per_token: float, peak: float) -
         "first_loss": rows[0]["loss"],
         "first_grad_norm": rows[0].get("grad_norm"),
         "first_step_s": rows[0]["step_s"],
+        "start_s": rows[0]["start_s"],
         "data_wait_share": sum(row["data_wait_s"] for row in timed) / sum(row["step_s"] for row in timed),
         "timed_tokens_per_s": rates,
     }
@@ -80,14 +81,20 @@ def main(cfg: Config) -> None:
         raise UserError(f"--size for {cfg.recipe} is one of: {', '.join(recipe.WORKLOADS)}.")
     if cfg.size != "tiny" and device.type != "cuda":
         raise UserError(f"--size {cfg.size} needs a CUDA GPU. Use --size tiny here.")
-    if cfg.size == "full" and cfg.recipe != "grpo_audio" and importlib.util.find_spec("liger_kernel") is None:
+    if (
+        cfg.size in ("full", "skewed")
+        and cfg.recipe != "grpo_audio"
+        and importlib.util.find_spec("liger_kernel") is None
+    ):
         raise UserError("the stock baseline needs Liger: pip install -r benchmarks/requirements.txt")
     with tempfile.TemporaryDirectory(dir=cfg.scratch) as scratch:
         steps = recipe.run(cfg.size, Path(scratch), device)
 
     peak = peak_flops(device) or matrix_product_flops(device)
     flops_per_token = steps["ours"][-1]["flops"] / steps["ours"][-1]["tokens"]
-    results = {name: summarise(rows, flops_per_token, peak) for name, rows in steps.items()}
+    restart, failed = steps.pop("restart"), [name for name, rows in steps.items() if not rows]
+    results = {name: summarise(rows, flops_per_token, peak) for name, rows in steps.items() if rows}
+    results["ours"]["restart_s"] = restart[0]["start_s"]
     setting = {
         "recipe": cfg.recipe,
         "size": cfg.size,
@@ -107,7 +114,14 @@ def main(cfg: Config) -> None:
     for name, one in results.items():
         figures = f"{one['tokens_per_s']:12,.0f}{one['mfu']:8.1%}{one['peak_gib']:10.2f}{one['first_loss']:12.5f}"
         print(f"{name:10}{figures}{ours['tokens_per_s'] / one['tokens_per_s']:9.2f}x")
-    print(f"Ours waited for data {ours['data_wait_share']:.1%} of the time.")
+    if stock := [results[name]["tokens_per_s"] for name in ("stock", "compiled") if name in results]:
+        print(f"Ours is {ours['tokens_per_s'] / max(stock):.2f}x the faster stock set-up.")
+    print(f"It waited for data {ours['data_wait_share']:.1%} of the time.")
+    print(
+        f"Its first step ended after {ours['start_s']:.0f} s; with the caches filled, after {ours['restart_s']:.0f} s."
+    )
+    if failed:
+        raise UserError(f"{' and '.join(failed)} failed; see the output above.")
     for name, value in decoding.items():
         print(f"{name}: {value:.3g}")
     # The loss of GRPO is zero whatever the work, and a norm of bf16 gradients is less exact than a loss.

@@ -1,9 +1,10 @@
-"""Two other ways to train the reward model on transformers' Qwen2-VL, with train_video_reward.py's flags.
+"""Other ways to train the reward model on transformers' Qwen2-VL, with train_video_reward.py's flags.
 
 original: the style of the original. Each clip has a pass of its own, through the stock tower; the whole
     embedding table has gradients and optimizer state; weights and Adam are in bf16.
 stock: what an expert builds from stock parts. Two pairs packed through the same flash kernel; Liger's norms
-    and SwiGLU; FSDP2 with float32 masters and fused AdamW. Not compiled.
+    and SwiGLU; FSDP2 with float32 masters and fused AdamW.
+compiled: stock, with each block compiled in place of Liger's layers.
 
 Their clips are on the device already, while ours reads and decodes its files.
 """
@@ -77,14 +78,14 @@ class Baseline(nn.Module):
 
 
 def main(style: str, cfg: Config, world: World) -> None:
-    file, is_stock = PairFile(cfg.data_path), style == "stock"
+    file, is_stock = PairFile(cfg.data_path), style != "original"
     source = Source(
         open_starting_point(cfg.load, None, None, find_folder), resolve(vars(cfg), {}, dimensions_in(file.table))
     )
     cfg = cfg.settled(source.settings, {})
     has_liger = world.device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
     with parameters_on_meta():
-        model = Baseline(source, cfg, is_stock, is_stock and has_liger)
+        model = Baseline(source, cfg, is_stock, style == "stock" and has_liger)
     allocate(model, world.device)
     for name, parameter in model.named_parameters():
         dtype = torch.float32 if is_stock and parameter.requires_grad else compute_dtype(cfg.precision, world.device)
@@ -101,7 +102,7 @@ def main(style: str, cfg: Config, world: World) -> None:
         passes = [batch.clips] if is_stock else [data.maker.pack([clip]) for clip in loaded[0][1]]
         on_device = [to_device(clips, world.device) for clips in passes]
         steps.append(Passes(on_device, to_device(batch, world.device), batch.clips.lengths, batch.labels.flatten()))
-    time_baseline(model, steps, is_stock, cfg, world, model.blocks)
+    time_baseline(model, steps, style, cfg, world, model.blocks)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,11 @@
 Each test also has a `cpu` form, outside the marker, which keeps the test itself honest.
 """
 
+import json
+import re
+from collections import defaultdict
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -17,7 +22,8 @@ from recipes.ming.experts import routed_experts
 from tests.anole.helpers import HUB
 from tests.cases import CASES
 from tests.cluster.helpers import checkpoint_tensors
-from tests.launcher import launch, metrics, python
+from tests.launcher import ROOT, launch, metrics, python
+from tests.ming.test_tuned_path import _take_the_cuda_path
 
 PRESENT = torch.accelerator.current_accelerator(check_available=True)
 NEEDS_ONE = pytest.mark.skipif(
@@ -59,6 +65,20 @@ def test_attention(device, heads, size, options):
     assert_agrees_with_the_cpu(attend, [torch.randn(1, count, sum(lengths), size) for count in heads], device)
 
 
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_no_sample_sees_another(device, is_causal):
+    packing = {
+        "cu_seq_lens_q": sample_boundaries([130, 77, 200]).to(device),
+        "max_length_q": 200,
+        "is_causal": is_causal,
+    }
+    inputs = torch.randn(3, 1, 2, 407, 128, device=device, dtype=torch.bfloat16)
+    changed = inputs.clone()
+    changed[..., 130:207, :] *= -3
+    differs = packed_attention(None, *inputs, **packing)[0] != packed_attention(None, *changed, **packing)[0]
+    assert differs[0].flatten(1).any(1).nonzero().flatten().tolist() == list(range(130, 207))
+
+
 def test_attention_over_a_shared_prefix(device):
     rows = torch.cat([torch.arange(*ends) for ends in ((0, 200), (0, 200), (200, 203), (0, 200), (203, 343))])
 
@@ -91,11 +111,20 @@ def test_experts(device, inner):
     assert not gate_up_gradient[7].any() and not down_gradient[7].any()
 
 
+def gradients_by_kind(tensors):
+    """A kind is a parameter's name without its layer's number."""
+    kinds = defaultdict(list)
+    for name in sorted(name for name in tensors if name.startswith("exp_avg/")):
+        kinds[re.sub(r"\.\d+\.", ".", name)].append(tensors[name].flatten())
+    return {kind: torch.cat(some) for kind, some in kinds.items()}
+
+
 @pytest.mark.parametrize("recipe", CASES)
 def test_steps_save_and_resume(device, recipe, tmp_path):
     job = CASES[recipe](tmp_path)
-    job.run(tmp_path / "cpu", "--train-iters", 4)
-    flags = job.flags(tmp_path / "run", "--train-iters", 4, "--precision", "bf16", "--num-workers", 1)
+    saving = ("--save-every", 1, "--keep-last", 0)
+    job.run(tmp_path / "cpu", "--train-iters", 4, *saving)
+    flags = job.flags(tmp_path / "run", "--train-iters", 4, "--precision", "bf16", "--num-workers", 1, *saving)
     if job.is_sampled:  # bf16 would change some draws
         flags += ["--replay", tmp_path / "cpu/completions.jsonl"]
     start = launch if device.type == "cpu" else python  # `launch` hides the accelerator
@@ -105,6 +134,13 @@ def test_steps_save_and_resume(device, recipe, tmp_path):
     for found, expected in zip(metrics(tmp_path / "run"), metrics(tmp_path / "cpu"), strict=True):
         assert found["loss"] == approx(expected["loss"], rel=0.01, abs=0.003)
         assert found["grad_norm"] == approx(expected["grad_norm"], rel=0.1)  # bf16 flips some routing
+    # The first step's rate and gradient are the same on both sides, and Adam's first moment holds that gradient.
+    found, expected = (gradients_by_kind(checkpoint_tensors(tmp_path / run, 1)) for run in ("run", "cpu"))
+    floor = 0.01 * max(gradient.norm() for gradient in expected.values())
+    tolerance = 0.5 if recipe == "ming" else 0.1  # bf16 flips some routing
+    assert [
+        kind for kind in expected if (found[kind] - expected[kind]).norm() > tolerance * expected[kind].norm() + floor
+    ] == []
     # Had the resume lost Adam's state, the second moments would hold two steps instead of four.
     squares = [
         sum(
@@ -129,3 +165,51 @@ def test_cached_decoding_agrees_with_a_whole_pass(device):
             rows = [np.array([*prompt, *text[:count], last]) for last in (id_, *source.vocabulary.text_ids)]
             log_probs = model(maker.pack([Row(ids, np.arange(len(ids)) == len(ids) - 1) for ids in rows]))
             assert log_probs[0] > log_probs.max() - 0.15
+
+
+CHECKED_ROLLOUTS = """
+import runpy, torch
+from unittest.mock import patch
+from recipes.grpo_audio import rollouts
+
+roll_out, kept = rollouts.roll_out, []
+
+def twice(model, *arguments):
+    # Fill whatever was just freed, so that gathered weights land elsewhere and a stale address reads NaN.
+    device = model.lm_head.weight.device
+    kept.extend(torch.full([size], torch.nan, device=device) for size in (2**n for n in range(6, 18)) for _ in range(8))
+    with_graphs = roll_out(model, *arguments)
+    with patch("common.decoding.run_and_capture", lambda work: (work(), work)[1]):
+        print("graphs agree with eager:", with_graphs == roll_out(model, *arguments), flush=True)
+    return with_graphs
+
+rollouts.roll_out = twice
+runpy.run_module("train_grpo_audio", run_name="__main__")
+"""
+
+
+def test_graphs_follow_optimizer_steps_and_moved_weights(device, tmp_path):
+    (script := tmp_path / "checked.py").write_text(CHECKED_ROLLOUTS)
+    flags = CASES["grpo_audio"](tmp_path).flags(tmp_path / "run", "--train-iters", 4, "--lr", 0.05, "--no-compile")
+    output = (launch(script, *flags) if device.type == "cpu" else python(script, *flags, PYTHONPATH=str(ROOT))).output
+    assert output.count("graphs agree with eager: True") == 4
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("recipe", CASES)
+def test_nothing_compiles_after_warm_up_in_200_steps(recipe, tmp_path):
+    flags = ("--train-iters", 200, "--precision", "bf16", "--micro-batch-size", 3, "--max-bad-steps", 1)
+    CASES[recipe](tmp_path).run(
+        tmp_path / "tuned", *flags, probe=partial(_take_the_cuda_path, tmp_path / "graphs"), timeout=900
+    )
+    assert len({row["tokens"] for row in metrics(tmp_path / "tuned")}) > 20
+    assert max(json.loads((tmp_path / "graphs").read_text())) <= 3
+
+
+@pytest.mark.accelerator
+@NEEDS_ONE
+@pytest.mark.long
+@pytest.mark.parametrize("script", sorted(path.name for path in ROOT.glob("train_*.py")))
+def test_the_demo_learns_on_the_accelerator(script, tmp_path):
+    python(script, "--demo", "--save", tmp_path)
+    assert json.loads((tmp_path / "demo.json").read_text())["after"] >= 0.8

@@ -1,9 +1,14 @@
 import json
+import re
 
 import pytest
 from pytest import approx
 
+from common.flags import CommonFlags
+from recipes.anole.layouts import open_source
+from recipes.anole.model import Anole
 from tests.cases import CASES
+from tests.cluster.helpers import rank
 from tests.launcher import launch, python
 
 
@@ -19,10 +24,12 @@ def assert_three_programs_did_the_same_work(path):
 def test_the_baselines_do_the_same_work(recipe, tmp_path, monkeypatch):
     from benchmarks import run
 
-    def forked(command, last_line):
+    def forked(command, last_line, cache):
         launch(*(part for part in command[1:] if part != "-m"))
+        return 1.0
 
     monkeypatch.setattr("benchmarks.harness._run_until", forked)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr(run, "pick_device", lambda: run.torch.device("cpu"))
     run.main(run.Config(recipe, "tiny", tmp_path / "results.json"))
     assert_three_programs_did_the_same_work(tmp_path / "results.json")
@@ -32,3 +39,45 @@ def test_the_baselines_do_the_same_work(recipe, tmp_path, monkeypatch):
 def test_the_benchmark_command(tmp_path):
     python("-m", "benchmarks.run", "ming", "--size", "tiny", "--json", tmp_path / "results.json")
     assert_three_programs_did_the_same_work(tmp_path / "results.json")
+
+
+def _count_collectives():
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
+
+    def counted(kind, side):
+        call = kind.__call__
+
+        def count_then_call(self, **arguments):
+            if rank() == 0:
+                print(kind.__name__, arguments[side].numel(), flush=True)
+            return call(self, **arguments)
+
+        kind.__call__ = count_then_call
+
+    counted(collectives.DefaultAllGather, "output_tensor")
+    counted(collectives.DefaultReduceScatter, "input_tensor")
+
+
+def test_the_projections_count_is_what_fsdp_communicates(tmp_path):
+    from benchmarks.projection import weights_communicated
+
+    job = CASES["anole"](tmp_path)
+    output = job.run(
+        tmp_path / "run", "--stop-after", 1, "--lora-rank", 2, processes=2, probe=_count_collectives
+    ).output
+    found = [sum(map(int, re.findall(rf"{name} (\d+)", output))) for name in ("AllGather", "ReduceScatter")]
+    model = Anole(open_source(job.model), cfg=CommonFlags(lora_rank=2))
+    assert found == approx(weights_communicated(model, model.blocks), rel=0.01)
+
+
+@pytest.mark.long
+def test_the_projection_command():
+    output = python("-m", "benchmarks.projection", "--recipes", "onegen", "--lora-ranks", 0).output
+    alone, on_eight, _ = map(int, re.search(r"8,000 \| (\d+), (\d+), (\d+)", output).groups())
+    assert alone - on_eight == approx(
+        6.738e9 * 16 * 7 / 8 / 2**30, abs=1.5
+    )  # Llama-2-7B's weights, gradients and moments
+
+
+def test_the_plain_generation_loop_draws_the_same_pictures():
+    assert "x the plain loop" in launch("benchmarks.anole_generation", "--size", "tiny").output

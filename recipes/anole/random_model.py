@@ -16,14 +16,7 @@ from recipes.anole.source import QK_NORM, VQGAN, Source
 from recipes.anole.vocabulary import BOI, BOS, EOI, EOS, EOT, PAD, code_name
 
 
-def write_random_model(
-    folder: Path,
-    texts: Iterable[str],
-    sizes: Mapping[str, Any],
-    vq_config: Mapping[str, Any],
-    vqgan: Mapping[str, Tensor],
-    device: str = "cpu",
-) -> None:
+def blank_source(folder: Path, texts: Iterable[str], sizes: Mapping[str, Any], vq_config: Mapping[str, Any]) -> Source:
     """`sizes` holds what differs from Chameleon-7B's. The tokenizer is fitted to `texts`."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -35,7 +28,18 @@ def write_random_model(
 
     config = {"model_type": "chameleon", "vocab_size": tokenizer.get_vocab_size(), **sizes}
     config |= {"vq_config": dict(vq_config), "vocabulary_map": dict(sorted(tokenizer.get_vocab().items()))}
-    blank = Source(folder, "hub", config, json.loads(tokenizer.to_str()), {})
+    return Source(folder, "hub", config, json.loads(tokenizer.to_str()), {})
+
+
+def write_random_model(
+    folder: Path,
+    texts: Iterable[str],
+    sizes: Mapping[str, Any],
+    vq_config: Mapping[str, Any],
+    vqgan: Mapping[str, Tensor],
+    device: str = "cpu",
+) -> None:
+    blank = blank_source(folder, texts, sizes, vq_config)
     generator, stored = torch.Generator(device).manual_seed(0), {VQGAN + key: value for key, value in vqgan.items()}
     for name, parameter in Anole(blank).named_parameters():
         if parameter.ndim == 1:
@@ -47,4 +51,4 @@ def write_random_model(
             )
         stored[name] = value.bfloat16().cpu()
     folder.mkdir(parents=True)
-    write_hub(Source(folder, "hub", config, blank.tokenizer, stored), folder)
+    write_hub(Source(folder, "hub", blank.config, blank.tokenizer, stored), folder)

@@ -25,6 +25,7 @@ from tests.launcher import metrics, python
 SMALL_PIECES = partial(set_constant, "common.scan", "RECORDS_PER_PIECE", 2)
 
 
+@pytest.mark.shared_code
 def test_a_scan_resumes_and_serves_a_later_job_until_a_file_changes(own_job, tmp_path):
     def files_opened(name, *more, **options):
         probe = partial(in_turn, SMALL_PIECES, partial(log_opened, own_job.media[0].parent, tmp_path / name))
@@ -124,7 +125,7 @@ def test_a_hub_model_is_downloaded_once_for_each_cache(job, tmp_path, is_shared)
     assert output.count("downloading some/model") == (1 if is_shared else 2)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.any_recipe
 def test_an_offline_node_trains_from_the_hubs_cache(job, uninterrupted, tmp_path):
     cached = tmp_path / "hub/models--some--model"

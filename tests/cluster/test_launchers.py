@@ -43,7 +43,7 @@ def start():
         pytest.param(TORCHRUN, signal.SIGTERM, "SIGTERM", marks=pytest.mark.long),
         pytest.param(TORCHRUN, signal.SIGINT, "SIGINT", marks=pytest.mark.long),
         (["launch/node.sh"], signal.SIGUSR1, "SIGUSR1"),
-        (TORCHRUN, signal.SIGUSR1, "the launcher's exit"),
+        pytest.param(TORCHRUN, signal.SIGUSR1, "the launcher's exit", marks=pytest.mark.long),
     ],
     ids=["TERM", "INT", "USR1-forwarded", "USR1-not-forwarded"],
 )

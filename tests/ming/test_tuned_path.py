@@ -90,14 +90,10 @@ def _take_the_cuda_path(file):
     torch.compile = partial(torch.compile, backend=backend, fullgraph=True)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("family", "more"),
-    [
-        ("ming", EVERYTHING),
-        pytest.param("ming", ("--lora-rank", 4, "--recompute"), marks=pytest.mark.long),
-        pytest.param("qwen3_vl_moe", EVERYTHING, marks=pytest.mark.long),
-    ],
+    [("ming", EVERYTHING), ("ming", ("--lora-rank", 4, "--recompute")), ("qwen3_vl_moe", EVERYTHING)],
     ids=["ming", "ming-lora", "qwen3_vl_moe"],
 )
 def test_blocks_compile_whole_and_once(stock_model, aligned_ming, tmp_path, family, more):

@@ -1,0 +1,121 @@
+"""Each recipe's real model without weights, and one full micro-batch for it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import LlamaConfig, PreTrainedModel
+
+from benchmarks import grpo_audio, ming, video_reward
+from common.flags import CommonFlags
+from common.model_folder import ModelFolder, TensorSpec, create_shards
+from common.world import World
+from recipes.anole import rows as anole_rows
+from recipes.anole.model import Anole
+from recipes.anole.random_model import blank_source
+from recipes.grpo_audio import batch as audio_batch
+from recipes.grpo_audio.model import AudioLM
+from recipes.grpo_audio.prompts import Prompt
+from recipes.grpo_audio.random_model import random_model
+from recipes.ming.data import ChatData
+from recipes.ming.families import build_model
+from recipes.ming.flops import FlopCounter
+from recipes.onegen import batch as onegen_batch
+from recipes.onegen import rows as onegen_rows
+from recipes.onegen.model import OneGen
+from recipes.video_reward.backbones import ClipShape
+from recipes.video_reward.clips import ClipMaker, LoadedClip
+from recipes.video_reward.flags import RewardFlags
+from recipes.video_reward.model import RewardModel
+from recipes.video_reward.random_model import write_random_model
+from recipes.video_reward.settings import resolve
+from recipes.video_reward.source import Source
+from recipes.video_reward.starting_point import StartingPoint
+
+
+class Job(NamedTuple):
+    build: Callable[[], Any]  # a new model on the meta device
+    batch: Any
+    tokens: int
+    count_flops: Callable[[Any, Any], float] = lambda model, batch: model.count_flops(batch)
+    cache_bytes: int = 0  # of a rollout, which also gathers the whole model
+
+
+def ming_job(folder: Path, cfg: CommonFlags, world: World) -> Job:
+    """Four samples of 2,048 tokens, each with a picture of 1,024. The tower is frozen."""
+    ming.write_workload(replace(ming.WORKLOADS["lora-80gb"], samples=4, lengths=(2048, 2048)), folder)
+    source = ModelFolder(folder / "model")
+
+    def build() -> Any:
+        model, _ = build_model(source, source.path)
+        model.choose_what_trains(["llm"], cfg)
+        return model
+
+    data = ChatData(folder / "data.jsonl", build_model(source, source.path)[1], "", cfg, world, max_length=2048)
+    batch = data.collate([data.load(n) for n in range(4)], list(range(4)))
+    return Job(build, batch, sum(batch.lengths), lambda model, batch: FlopCounter(model).count(batch))
+
+
+def anole_job(folder: Path, cfg: CommonFlags, world: World) -> Job:
+    source = blank_source(folder, [], {"vocab_size": 65536}, {"num_embeddings": 8192})
+    row = anole_rows.Row(np.zeros(1080, int), np.arange(1080) > 0)
+    batch = anole_rows.RowMaker(source.vocabulary, "original", 4096).pack([row] * 7)
+    return Job(lambda: Anole(source, "full", cfg), batch, sum(batch.lengths))
+
+
+def onegen_job(folder: Path, cfg: CommonFlags, world: World) -> Job:
+    """Llama-2-7B, on four records and their 24 documents."""
+    records = [onegen_rows.Row(np.zeros(800, int), np.arange(800) >= 400, [500, 700])] * 4
+    documents = [onegen_rows.Row(np.zeros(200, int), np.arange(200) == 199, [199])] * 24
+    batch = onegen_batch.pack_all_markers(records + documents, [0] * 28)
+    return Job(lambda: OneGen(LlamaConfig(), range(31996, 32000), cfg), batch, sum(batch.lengths))
+
+
+def video_reward_job(folder: Path, cfg: CommonFlags, world: World) -> Job:
+    """Qwen2-VL-2B with a trained tower, on two pairs."""
+
+    def save_without_values(model: Any, folder: Path) -> None:
+        model.config.save_pretrained(folder)
+        create_shards(folder, {name: TensorSpec("BF16", tuple(p.shape)) for name, p in model.named_parameters()})
+
+    with patch.object(PreTrainedModel, "save_pretrained", save_without_values):
+        write_random_model(folder, [], video_reward.QWEN2_VL_2B, {}, "meta")
+    source = Source(StartingPoint(ModelFolder(folder)), resolve({}, {}, ["VQ", "MQ", "TA"]))
+    source.backbone.sizes.text_config.vocab_size = 151660
+    flags = RewardFlags(lora_rank=cfg.lora_rank).settled(source.settings, {})
+
+    def build() -> RewardModel:
+        model = RewardModel(source)
+        model.choose_what_trains(vars(flags))
+        return model
+
+    maker, shape = ClipMaker(source), ClipShape([0] * 10, 5, 336, 588)
+    clip = LoadedClip(torch.zeros(10, 3, 336, 588, dtype=torch.uint8), shape, maker.tokens(shape, "x" * 300))
+    return Job(build, maker.pack([clip] * 4), 4 * len(clip.ids))
+
+
+def grpo_audio_job(folder: Path, cfg: CommonFlags, world: World) -> Job:
+    """Four clips of 10 s, each with 8 completions of 128 tokens."""
+    sizes = grpo_audio.QWEN2_AUDIO_7B
+    random_model(folder, [], sizes | {"tie_word_embeddings": False}, {}, "meta").config.save_pretrained(folder)
+    parts = ["decoder"] if cfg.lora_rank else ["decoder", "projector", "encoder"]
+    no_question: Any = None
+    prompt = Prompt("task", 0, no_question, [1] * 250 + [0] * 70, torch.zeros(128, 1002), 1000)
+    batch = audio_batch.pack([audio_batch.Family(prompt, [audio_batch.Continuation([0] * 128)] * 8)] * 4, 1, 128)
+    cache_bytes = (32 + 4) * (320 + 128) * 4 * sizes["hidden_size"] * sizes["num_hidden_layers"]
+    return Job(lambda: AudioLM(ModelFolder(folder), parts, cfg), batch, sum(batch.lengths), cache_bytes=cache_bytes)
+
+
+JOBS = {
+    job.__name__.removesuffix("_job"): job
+    for job in (ming_job, anole_job, onegen_job, video_reward_job, grpo_audio_job)
+}
+
+
+def first_output(output: Tensor | tuple[Tensor, ...]) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]
