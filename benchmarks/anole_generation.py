@@ -36,7 +36,8 @@ class Config:
 def plain_loop(model: Any, contexts: list[list[int]], v: Vocabulary) -> list[list[int]]:
     """Both branches in one left-padded batch, on transformers' growing cache. Greedy."""
     rows = [[*ids, v.boi] for ids in contexts] + [[v.bos, v.boi]] * len(contexts)
-    longest, picked, past = max(map(len, rows)), [], {}
+    longest, picked = max(map(len, rows)), []
+    past: dict[str, Any] = {}
     ids = torch.tensor([[v.bos] * (longest - len(row)) + row for row in rows], device=model.device)
     mask = torch.tensor([[0] * (longest - len(row)) + [1] * len(row) for row in rows], device=model.device)
     for _ in range(v.codes_per_image):

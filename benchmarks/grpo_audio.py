@@ -27,7 +27,7 @@ class Workload:
     seconds: float = 10
     completions: int = 8
     tokens: int = 128  # in each
-    steps: int = 6  # of each program
+    steps: int = 4
 
 
 QWEN2_AUDIO_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "vocab_size": 156032}
@@ -35,7 +35,7 @@ TINY = {"hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": 2}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 TINY_ENCODER = {"d_model": 16, "encoder_attention_heads": 1, "encoder_ffn_dim": 32, "encoder_layers": 1}
 WORKLOADS = {
-    "tiny": Workload(TINY, TINY_ENCODER, prompts=2, lora_rank=4, seconds=2, completions=4, tokens=12, steps=4),
+    "tiny": Workload(TINY, TINY_ENCODER, prompts=2, lora_rank=4, seconds=2, completions=4, tokens=12),
     "full": Workload(QWEN2_AUDIO_7B, {}, prompts=4, lora_rank=16),
     "one-prompt": Workload(QWEN2_AUDIO_7B, {}, prompts=1, lora_rank=16),
     "every-weight": Workload(QWEN2_AUDIO_7B | {"num_hidden_layers": 8}, {}, prompts=4, lora_rank=0),
@@ -63,7 +63,7 @@ def run(size: str, folder: Path, device: torch.device) -> Steps:
         *("--num-generations", workload.completions, "--max-completion-length", workload.tokens),
         *("--reward", "benchmarks.grpo_audio:scatter"),
     ]
-    steps = dict.fromkeys(["ours", "stock", "original"], workload.steps)
+    steps = {"ours": workload.steps, "stock": workload.steps, "original": 2}
     return run_programs("train_grpo_audio.py", "benchmarks.grpo_audio_baselines", steps, folder, flags)
 
 

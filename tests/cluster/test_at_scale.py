@@ -154,7 +154,7 @@ def _print_sharding():
 
     def show(optimizer, args, kwargs):
         parameter = optimizer.param_groups[0]["params"][0]
-        print(f"share held: 1/{len(parameter) // len(parameter.to_local())}", flush=True)
+        print(f"share held: 1/{round(len(parameter) / len(parameter.to_local()))}", flush=True)
 
     register_optimizer_step_pre_hook(show)
 
