@@ -22,7 +22,7 @@ test-gpu: $(VENV)/.installed-requirements-dev
 	$(BIN)/python -m pytest -n 5 -m accelerator $(ARGS)
 
 quick: $(VENV)/.installed-requirements-dev
-	$(BIN)/python -m pytest -n 2 -m "not slow and not long and not shared_code" $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not slow and not long" tests/common tests/*/test_reference.py $(ARGS)
 
 lint: $(VENV)/.installed-requirements-dev
 	$(BIN)/python -m ruff check .
