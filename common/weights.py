@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Size, nn
 
 from common.errors import UserError, list_problems
 from common.lora import is_lora_weight, name_without_lora
 from common.model_folder import FLOAT_TYPES, Weights
-from common.sharding import local_rows
+from common.sharding import allocate, local_rows, set_storage_dtypes
 
 READ_ELEMENTS = 2**24  # bounds the host memory that loading needs
 
@@ -65,3 +66,17 @@ def load_weights(model: nn.Module, source: Weights, layout: Layout) -> None:
             rows = source.read(stored.keys[piece], start, start + min(rows_per_read, len(local) - done))
             local[done : done + len(rows)].copy_(rows.mT if stored.transposed else rows)
             done += len(rows)
+
+
+def load_unsharded(
+    model: nn.Module,
+    source: Weights,
+    stored_as: Callable[[str, Size], Stored],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> None:
+    """A whole model onto one device, with its frozen weights in `dtype`."""
+    layout = match_layout(model, source, stored_as)
+    set_storage_dtypes(model, dtype)
+    allocate(model, device)
+    load_weights(model, source, layout)

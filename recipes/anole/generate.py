@@ -17,8 +17,7 @@ from common.errors import UserError, exit_on_user_error
 from common.files import make_folder
 from common.flags import Precision, compute_dtype, parse_flags
 from common.records import read_records
-from common.sharding import allocate, set_storage_dtypes
-from common.weights import load_weights, match_layout
+from common.weights import load_unsharded
 from common.world import pick_device
 from recipes.anole.generation import Generator, Sampling, frame_prompt
 from recipes.anole.layouts import find_source
@@ -59,10 +58,7 @@ class Config(Sampling):
 
 def load_model(source: Source, device: torch.device, precision: Precision = "auto") -> Anole:
     model = Anole(source).requires_grad_(False).eval()
-    layout = match_layout(model, source, model.stored_as)
-    set_storage_dtypes(model, compute_dtype(precision, device))
-    allocate(model, device)
-    load_weights(model, source, layout)
+    load_unsharded(model, source, model.stored_as, device, compute_dtype(precision, device))
     return model
 
 

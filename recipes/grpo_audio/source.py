@@ -11,9 +11,9 @@ from common.flags import CommonFlags
 from common.hub import find_folder_once
 from common.model_folder import ModelFolder
 from common.records import read_json_object
-from common.sharding import allocate, set_storage_dtypes, shard
+from common.sharding import shard
 from common.tuning import tune_blocks
-from common.weights import Layout, load_weights, match_layout
+from common.weights import Layout, load_unsharded, load_weights, match_layout
 from common.world import World
 from recipes.grpo_audio.flags import AudioFlags
 from recipes.grpo_audio.model import AudioLM
@@ -45,10 +45,7 @@ def find_reference(model: AudioLM, beta: float, cfg: AudioFlags, world: World) -
 
 def load_whole(folder: Path, device: torch.device, dtype: torch.dtype) -> AudioLM:
     model = AudioLM(ModelFolder(folder)).eval()
-    layout = match_layout(model, model.source, model.stored_as)
-    set_storage_dtypes(model, dtype)
-    allocate(model, device)
-    load_weights(model, model.source, layout)
+    load_unsharded(model, model.source, model.stored_as, device, dtype)
     return model
 
 

@@ -17,8 +17,7 @@ from common.flags import Precision, compute_dtype, parse_flags
 from common.hub import find_folder
 from common.loader import to_device
 from common.model_folder import ModelFolder
-from common.sharding import allocate, set_storage_dtypes
-from common.weights import load_weights, match_layout
+from common.weights import load_unsharded
 from common.world import pick_device
 from recipes.ming.batch import pack
 from recipes.ming.chat import Sample
@@ -50,10 +49,8 @@ class Answerer:
     def __init__(self, folder: Path, processor: Path | None = None, precision: Precision = "auto") -> None:
         source, self.device = ModelFolder(folder), pick_device()
         self.model, self.chat = build_model(source, processor or folder)
-        layout = match_layout(self.model, source, self.model.stored_as)
-        set_storage_dtypes(self.model.requires_grad_(False).eval(), compute_dtype(precision, self.device))
-        allocate(self.model, self.device)
-        load_weights(self.model, source, layout)
+        self.model.requires_grad_(False).eval()
+        load_unsharded(self.model, source, self.model.stored_as, self.device, compute_dtype(precision, self.device))
 
     @torch.no_grad()
     def answer(self, conversation: Conversation, max_new_tokens: int = 256) -> str:

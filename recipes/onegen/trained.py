@@ -13,8 +13,7 @@ from common.errors import UserError
 from common.loader import to_device
 from common.packing import plan_passes
 from common.records import read_json_object
-from common.sharding import allocate, set_storage_dtypes
-from common.weights import load_weights, match_layout
+from common.weights import load_unsharded
 from recipes.onegen.batch import pack_all_markers
 from recipes.onegen.flags import row_formats
 from recipes.onegen.model import OneGen
@@ -35,10 +34,7 @@ class TrainedModel:
     @cached_property
     def model(self) -> OneGen:
         model = OneGen(self.source.sizes).requires_grad_(False).eval()
-        layout = match_layout(model, self.source.weights, model.stored_as)
-        set_storage_dtypes(model, self.dtype)
-        allocate(model, self.device)
-        load_weights(model, self.source.weights, layout)
+        load_unsharded(model, self.source.weights, model.stored_as, self.device, self.dtype)
         return model
 
     def row_makers(self, workflow: Path | None) -> tuple[RowMaker, RowMaker]:

@@ -13,9 +13,8 @@ from common.flags import CommonFlags, Precision, compute_dtype, notify
 from common.hub import find_folder, find_folder_once
 from common.loader import to_device
 from common.packing import plan_passes
-from common.sharding import allocate, set_storage_dtypes
 from common.tuning import tune_blocks
-from common.weights import load_weights, match_layout
+from common.weights import load_unsharded
 from common.world import World, pick_device
 from recipes.video_reward.clips import ClipMaker, Clips
 from recipes.video_reward.model import RewardModel
@@ -72,10 +71,7 @@ class Scorer:
         if self.dtype != torch.float32:
             model.keep_adapters_apart()
         model.requires_grad_(False).eval()
-        layout = match_layout(model, self.source.weights, self.source.stored_as)
-        set_storage_dtypes(model, self.dtype)
-        allocate(model, self.device)
-        load_weights(model, self.source.weights, layout)
+        load_unsharded(model, self.source.weights, self.source.stored_as, self.device, self.dtype)
         model.load_adapters()
         if self.recompute:
             tune_blocks(model.blocks, CommonFlags(recompute=True, no_compile=True), self.device)
