@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 STEPS_BETWEEN_LOOKS = 16  # looking for stop tokens makes the host wait for the device
+MASK_ALIGNMENT = 16  # or CUDA's attention would pad a copy of the mask in every layer
 
 
 class KeyValueCache:
@@ -19,30 +20,38 @@ class KeyValueCache:
     """
 
     def __init__(self, prompt_lengths: Sequence[int], new_tokens: int, device: torch.device) -> None:
-        self.has_prompts = False
+        self.has_prompts, self.ways = False, 1
         self.lengths = torch.tensor(prompt_lengths, device=device)  # (sequences,): the next token's position
         self._slots = torch.arange(0, device=device)
-        self._layers: dict[nn.Module, list[Tensor]] = {}  # keys and values, each (sequences, heads, slots, size)
+        self._layers: dict[nn.Module, list[Tensor]] = {}  # keys and values, each (rows, heads, slots, size)
+        self._places: dict[int | None, tuple[Tensor, Tensor]] = {}  # of the pass under way, by window
         self.make_room(new_tokens)
-        self._is_prompt = self._slots < self.lengths[:, None]  # (sequences, slots)
+        self._prompt_lengths = self.lengths[:, None].clone()  # (rows, 1)
 
     def make_room(self, new_tokens: int) -> None:
         """For so many more tokens in each sequence. Call it between calls of `decode`, not inside one."""
-        self.new_tokens, longest = new_tokens, int(self.lengths.max())
-        if (missing := longest + new_tokens - len(self._slots)) > 0:
-            self._slots = torch.arange(longest + new_tokens, device=self.lengths.device)
+        self.new_tokens, self._longest = new_tokens, int(self.lengths.max())
+        if (needed := self._longest + new_tokens * self.ways) > len(self._slots):
+            self._slots = torch.arange(needed + -needed % MASK_ALIGNMENT, device=self.lengths.device)
             for stored in self._layers.values():
-                stored[:] = [F.pad(x, (0, 0, 0, missing)) for x in stored]
+                stored[:] = [F.pad(x, (0, 0, 0, len(self._slots) - x.size(2))) for x in stored]
         # A graph replays the same shapes, so it attends over every slot. Eager steps skip the empty ones.
         self._spare_slots = len(self._slots) if uses_graphs(self.lengths.device) else 0
-        self._longest = longest
 
     def select(self, sequences: Sequence[int]) -> Self:
-        """A copy with these sequences only. One may be named several times, to go on from it in several ways."""
+        """A copy with these sequences only."""
         rows, part = torch.tensor(sequences, device=self.lengths.device), copy.copy(self)
         part.lengths = self.lengths[rows]
         part._layers = {layer: [x[rows] for x in stored] for layer, stored in self._layers.items()}
         return part
+
+    def branch(self, ways: int, new_tokens: int) -> Self:
+        """Go on from each prompt in several ways, a token at a time. They take turns in the slots after it,
+        so its keys are stored once, and read once a step. The storage stays this cache's."""
+        branched = copy.copy(self)
+        branched.ways, branched.lengths = ways, self.lengths.repeat_interleave(ways)
+        branched.make_room(new_tokens)
+        return branched
 
     def store_prompts(self, layer: nn.Module, key: Tensor, value: Tensor) -> None:
         """From a packed row (1, heads, tokens, size)."""
@@ -50,30 +59,46 @@ class KeyValueCache:
             x.new_zeros(len(self.lengths), x.size(1), len(self._slots), x.size(3)) for x in (key, value)
         ]
         for stored, x in zip(self._layers[layer], (key, value), strict=True):
-            stored.transpose(1, 2)[self._is_prompt] = x[0].transpose(0, 1)
+            stored.transpose(1, 2)[self._slots < self._prompt_lengths] = x[0].transpose(0, 1)
 
+    @torch.compiler.disable  # its storage differs from layer to layer, so each would be compiled apart
     def attend(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
         """(1, tokens, heads, size), from equally many new tokens for each sequence: (1, heads, tokens, size)."""
-        query, key, value = (x[0].unflatten(1, (len(self.lengths), -1)).transpose(0, 1) for x in (query, key, value))
-        sequences, heads, new, size = query.shape
-        positions = self.lengths[:, None] + self._slots[:new]  # (sequences, new)
+        rows = len(self.lengths) // self.ways
+        query, key, value = (x[0].unflatten(1, (rows, -1)).transpose(0, 1) for x in (query, key, value))
+        if layer is next(iter(self._layers)):
+            self._places = {}
+        if window not in self._places:
+            slots, is_visible = self._place(query.size(2), window)
+            mask = query.new_zeros(()).where(is_visible, -torch.inf)
+            self._places[window] = slots, mask.repeat(1, query.size(1) // key.size(1), 1)[:, None]
+        slots, mask = self._places[window]
         for stored, x in zip(self._layers[layer], (key, value), strict=True):
-            stored.scatter_(2, positions[:, None, :, None].expand_as(x), x)
-        in_use = slice(self._longest + new + self._spare_slots)
-        keys, values = (stored[:, :, in_use] for stored in self._layers[layer])
-        age = positions[:, None, :, None] - self._slots[in_use]
-        is_visible = (age >= 0) & (age < window) if window else age >= 0
+            stored.scatter_(2, slots[:, None, :, None].expand_as(x), x)
+        keys, values = (stored[:, :, : mask.size(-1)] for stored in self._layers[layer])
         # The query heads that share a key head stand where a prompt's tokens would.
-        grouped = query.reshape(sequences, key.size(1), -1, size)
-        is_visible = is_visible.repeat(1, 1, heads // key.size(1), 1) if new > 1 else is_visible
-        attended = F.scaled_dot_product_attention(grouped, keys, values, is_visible, scale=scale)
+        grouped = query.reshape(rows, key.size(1), -1, query.size(-1))
+        attended = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
         return attended.reshape(query.shape).transpose(1, 2).flatten(0, 1)[None]
 
     def advance(self) -> None:
         self.lengths += 1
-        self._longest += 1
+        self._longest += self.ways
+
+    def _place(self, new: int, window: int | None) -> tuple[Tensor, Tensor]:
+        """The slots of each row's new tokens (rows, new), and which slots each one sees (rows, new, slots)."""
+        in_use, turns = self._slots[: self._longest + new + self._spare_slots], self._slots[:new]
+        if self.ways == 1:
+            slots = self.lengths[:, None] + turns
+            age = slots[..., None] - in_use
+        else:
+            start, positions = self._prompt_lengths, self.lengths.view(-1, self.ways)
+            slots, after = start + (positions - start) * self.ways + turns, in_use - start
+            age = positions[..., None] - torch.where(after < 0, in_use, start + after // self.ways)[:, None]
+            age = age.where((after < 0)[:, None] | (after[:, None] % self.ways == turns[:, None]), -1)
+        return slots, (age >= 0) & (age < window) if window else age >= 0
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """The root module: Qwen2-Audio's stock parts, run on packed clips, with a place for noise after each attention."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -80,6 +80,7 @@ class AudioLM(nn.Module):
         decoder.layers = nn.ModuleList(map(DecoderLayer, decoder.layers))
         decoder.config._attn_implementation = PACKED_ATTENTION
         self.target_log_probs = TargetLogProbs()
+        self.decoding_forward: Callable[..., Tensor] = plain_forward
 
         if has_adapters := cfg is not None and cfg.lora_rank > 0:
             layers = decoder.layers.named_modules(prefix="model.language_model.layers")
@@ -140,7 +141,7 @@ class AudioLM(nn.Module):
         x = decoder.embed_tokens(ids[None])
         inputs = {"position_embeddings": decoder.rotary_emb(x, cache.lengths[None]), "key_value_cache": cache}
         for layer in decoder.layers:
-            x = plain_forward(layer, x, None, cu_seq_lens_q=cache.lengths, max_length_q=1, **inputs)
+            x = self.decoding_forward(layer, x, None, cu_seq_lens_q=cache.lengths, max_length_q=1, **inputs)
         return x[0]
 
     def logits(self, hidden: Tensor) -> Tensor:

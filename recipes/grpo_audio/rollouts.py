@@ -51,11 +51,8 @@ def _complete(
 ) -> list[list[int]]:
     device, count, longest = model.lm_head.weight.device, sampling.num_generations, sampling.max_completion_length
     batch = to_device(pack([Family(prompt) for prompt in prompts], maker.audio_id, model.mel_bins), device)
-    prompt_cache = KeyValueCache(batch.lengths, longest, device)
-    first_logits = model.logits(
-        model.hidden(batch, cache=prompt_cache)[batch.boundaries[1:] - 1]
-    )  # once for each prompt
-
+    prompt_cache = KeyValueCache(batch.lengths, 0, device)
+    first_logits = model.logits(model.hidden(batch, cache=prompt_cache)[batch.boundaries[1:] - 1])  # (prompts, ids)
     # A placeholder has no clip to stand for, and the table's spare rows have no token.
     ids = torch.arange(first_logits.size(1), device=device)
     is_barred = (ids == maker.audio_id) | (ids >= maker.vocabulary.size)
@@ -64,7 +61,7 @@ def _complete(
 
     def decode_some(sequences: range) -> list[list[int]]:
         owners = [sequence // count for sequence in sequences]
-        cache = prompt_cache.select(owners) if count > 1 else prompt_cache  # a copy would double the memory
+        cache = prompt_cache.branch(len(sequences) // len(prompts), longest)
         uniforms = torch.from_numpy(draws[sequences]).float().to(device)
 
         def pick(logits: Tensor, position: Tensor) -> Tensor:
@@ -76,5 +73,6 @@ def _complete(
 
         return decode(first_logits[owners], next_logits, pick, cache, sorted(maker.vocabulary.stop_ids))
 
+    # Several prompts fit in one batch whole. Only a lone prompt's completions can need several.
     everyone, size = range(len(draws)), sampling.rollout_batch_size
     return [ids for start in everyone[::size] for ids in decode_some(everyone[start : start + size])]

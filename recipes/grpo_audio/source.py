@@ -12,7 +12,7 @@ from common.hub import find_folder_once
 from common.model_folder import ModelFolder
 from common.records import read_json_object
 from common.sharding import shard
-from common.tuning import tune_blocks
+from common.tuning import tune_blocks, tune_decoding
 from common.weights import Layout, load_unsharded, load_weights, match_layout
 from common.world import World
 from recipes.grpo_audio.flags import AudioFlags
@@ -25,6 +25,7 @@ def shard_and_load(model: AudioLM, cfg: CommonFlags, world: World) -> None:
     """Shard first, so that each rank reads only its own slices. A collective."""
     layout = match_layout(model, model.source, model.stored_as)
     tune_blocks([*model.blocks, model.target_log_probs], cfg, world.device)
+    model.decoding_forward = tune_decoding(cfg, world.device)
     shard(model, model.blocks, cfg, world)
     load_weights(model, model.source, layout)
 
