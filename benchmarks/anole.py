@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import Steps, run_programs
+from benchmarks.harness import Programs
 from recipes.anole.layouts import open_source
 from recipes.anole.random_model import write_random_model
 
@@ -38,7 +38,7 @@ WORKLOADS = {
 }
 
 
-def run(size: str, folder: Path, device: torch.device) -> Steps:
+def prepare(size: str, folder: Path, device: torch.device) -> Programs:
     workload, generator = WORKLOADS[size], random.Random(0)
     write_random_model(folder / "model", [], workload.sizes, workload.vqgan, {}, device.type)
     v = open_source(folder / "model").vocabulary
@@ -48,4 +48,4 @@ def run(size: str, folder: Path, device: torch.device) -> Steps:
             codes = generator.choices(range(len(v.id_of_code)), k=v.codes_per_image)
             file.write(json.dumps({"text_tokens": caption, "image_tokens": v.image_ids(codes)}) + "\n")
     flags = ["--global-batch-size", workload.rows, "--micro-batch-tokens", workload.micro_batch_tokens]
-    return run_programs("train_anole.py", "benchmarks.anole_baselines", workload.steps, folder, flags)
+    return Programs("train_anole.py", "benchmarks.anole_baselines", workload.steps, flags)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.harness import Steps, run_programs
+from benchmarks.harness import Programs
 from common.speed import wait_for
 from recipes.grpo_audio.audio import RATE
 from recipes.grpo_audio.questions import ENDINGS, SPOKEN
@@ -47,7 +47,7 @@ def scatter(text: str, row: dict[str, Any]) -> float:
     return zlib.crc32(text.encode()) / 2**32
 
 
-def run(size: str, folder: Path, device: torch.device) -> Steps:
+def prepare(size: str, folder: Path, device: torch.device) -> Programs:
     workload = WORKLOADS[size]
     model = random_model(folder / "model", [SPOKEN, ENDINGS["cot"]], workload.decoder, workload.encoder, device.type)
     # Its logit is then never among the top 50, so every completion has the full length.
@@ -64,7 +64,7 @@ def run(size: str, folder: Path, device: torch.device) -> Steps:
         *("--reward", "benchmarks.grpo_audio:scatter"),
     ]
     steps = {"ours": workload.steps, "stock": workload.steps, "original": 2}
-    return run_programs("train_grpo_audio.py", "benchmarks.grpo_audio_baselines", steps, folder, flags)
+    return Programs("train_grpo_audio.py", "benchmarks.grpo_audio_baselines", steps, flags)
 
 
 def decoding_speed(size: str, ours: list[dict[str, Any]], device: torch.device) -> dict[str, float]:

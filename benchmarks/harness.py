@@ -3,10 +3,11 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -24,47 +25,66 @@ LR = 5e-6
 Steps = dict[str, list[dict[str, Any]]]  # each program's rows of metrics
 
 
-def run_programs(script: str, baselines: str, steps: Mapping[str, int], folder: Path, flags: Sequence[Any]) -> Steps:
-    """On `folder`'s model and data.jsonl. Each has a process of its own, so that its peak memory is its own.
+class Programs(NamedTuple):
+    """What a recipe's benchmark runs, on the model and the data.jsonl that it has written."""
 
-    A baseline that fails has no rows. `restart` is ours again, with the caches that it left.
+    script: str
+    baselines: str  # a module
+    steps: Mapping[str, int]  # by program
+    flags: Sequence[Any]
+
+
+def run_programs(programs: Programs, folder: Path, baselines: Sequence[str], deadline: float) -> Steps:
+    """Ours, then each of `baselines` that the workload has, in processes of their own for their peak memory.
+
+    `restart` is ours again, with the caches that it left. A baseline that fails has no rows, and one that
+    the deadline, by `time.monotonic`, cuts short is left out.
     """
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+    steps = {**programs.steps, "restart": 1}
     if torch.cuda.is_available() and "stock" in steps:
-        steps = {**steps, "compiled": steps["stock"]}
+        steps["compiled"] = steps["stock"]
     rows: Steps = {}
-    for name, count in {**steps, "restart": 1}.items():
-        is_ours = name in ("ours", "restart")
-        command: list[Any] = [sys.executable, *([ROOT / script] if is_ours else ["-m", baselines, name])]
+    for name in ("ours", "restart", *(name for name in baselines if name in steps)):
+        is_ours, count = name in ("ours", "restart"), steps[name]
+        command: list[Any] = [ROOT / programs.script] if is_ours else ["-m", programs.baselines, name]
         command += ["--load", folder / "model", "--data-path", folder / "data.jsonl", "--save", folder / name]
         command += ["--cache-dir", folder, "--train-iters", count + 1, "--stop-after", count]
-        command += ["--lr", LR, "--lr-schedule", "constant", "--warmup-ratio", 0, *flags]
+        command += ["--lr", LR, "--lr-schedule", "constant", "--warmup-ratio", 0, *programs.flags]
         print(f"--- {name}", flush=True)
         try:
-            seconds = _run_until(command, f"step {count}/", folder / "compiled-code")
+            allowed = threading.TIMEOUT_MAX if is_ours else deadline - time.monotonic()
+            seconds = _run_until([sys.executable, *command], f"step {count}/", folder / "compiled-code", allowed)
         except subprocess.CalledProcessError:
             if is_ours:
                 raise
-            rows[name] = []
+            if time.monotonic() < deadline:
+                rows[name] = []
+            else:
+                print(f"No time is left for {name}. Run again with --baselines {name}, or raise --minutes.")
             continue
         rows[name] = read_metrics(folder / name)
         rows[name][0]["start_s"] = seconds
     return rows
 
 
-def _run_until(command: list[Any], last_line: str, cache: Path) -> float:
+def _run_until(command: list[Any], last_line: str, cache: Path, allowed_seconds: float) -> float:
     """Returns the seconds to the end of step 1. The program is ended after its last, before it saves."""
     started, seconds = time.perf_counter(), 0.0
     caches = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
     options: Any = {"cwd": ROOT, "env": os.environ | caches, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(list(map(str, command)), **options) as program:
-        for line in program.stdout or []:
-            print(line, end="", flush=True)
-            seconds = time.perf_counter() - started if line.startswith("step 1/") else seconds
-            if line.startswith(last_line):
-                program.kill()
-                return seconds
+        (alarm := threading.Timer(allowed_seconds, program.kill)).start()
+        try:
+            for line in program.stdout or []:
+                print(line, end="", flush=True)
+                seconds = time.perf_counter() - started if line.startswith("step 1/") else seconds
+                if line.startswith(last_line):
+                    return seconds
+        finally:
+            alarm.cancel()
+            program.kill()
     raise subprocess.CalledProcessError(program.returncode, program.args)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from benchmarks.harness import Steps, run_programs
+from benchmarks.harness import Programs
 from common.model_folder import ModelFolder, write_tensor
 from recipes.ming.random_model import train_tokenizer, write_random_weights, write_settings
 
@@ -87,12 +87,10 @@ def write_workload(workload: Workload, folder: Path) -> None:
             file.write(json.dumps({"messages": messages, "images": ["picture.png"] * bool(side)}) + "\n")
 
 
-def run(size: str, folder: Path, device: torch.device) -> Steps:
+def prepare(size: str, folder: Path, device: torch.device) -> Programs:
     workload = WORKLOADS[size]
     write_workload(workload, folder)
     write_random_weights(folder / "model", device=device.type)
     skew_routers(folder / "model", workload.router_skew)
     flags = ["--global-batch-size", workload.samples, "--micro-batch-tokens", workload.micro_batch_tokens]
-    return run_programs(
-        "train_ming_fsdp.py", "benchmarks.ming_baselines", workload.steps, folder, flags + workload.flags
-    )
+    return Programs("train_ming_fsdp.py", "benchmarks.ming_baselines", workload.steps, flags + workload.flags)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from benchmarks.harness import Steps, run_programs
+from benchmarks.harness import Programs
 from recipes.onegen.random_model import BOS, EOS, write_random_model
 
 GROUP, ANCHORS, NEGATIVES = 2, 2, 2  # as in the original's multi-hop workflow for Qwen2-7B
@@ -43,7 +43,7 @@ WORKLOADS = {
 }
 
 
-def run(size: str, folder: Path, device: torch.device) -> Steps:
+def prepare(size: str, folder: Path, device: torch.device) -> Programs:
     workload, generator = WORKLOADS[size], random.Random(0)
     words = [f"w{n}" for n in range(workload.vocabulary - 4)]  # BOS, EOS and two markers fill it up
     tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate([*words, BOS, EOS])}, "w0"))
@@ -74,4 +74,4 @@ def run(size: str, folder: Path, device: torch.device) -> Steps:
         *("--global-batch-size", workload.records, "--max-length", workload.max_length),
         *("--micro-batch-tokens", workload.micro_batch_tokens),
     ]
-    return run_programs("train_onegen.py", "benchmarks.onegen_baselines", workload.steps, folder, flags)
+    return Programs("train_onegen.py", "benchmarks.onegen_baselines", workload.steps, flags)

@@ -18,6 +18,7 @@ import torch
 import tyro
 
 from benchmarks import anole, grpo_audio, ming, onegen, video_reward
+from benchmarks.harness import run_programs
 from common.errors import UserError, exit_on_user_error
 from common.files import write_json
 from common.flags import parse_flags
@@ -34,6 +35,10 @@ class Config:
     """lora-80gb (which needs 40 GB of disk), skewed and images are Ming's. The last two are grpo_audio's."""
     json: Path | None = None
     """Where to write the results."""
+    baselines: tuple[Literal["original", "stock", "compiled"], ...] = ("original", "stock", "compiled")
+    """Which to run after ours, in this order."""
+    minutes: float = 7.5
+    """A baseline that is still running by then is stopped and left out."""
     scratch: Path | None = None
     """Where the random model goes for the time being. Default: the system's temporary folder."""
 
@@ -69,7 +74,7 @@ def summarise(rows: list[dict[str, Any]], flops_per_token: float, peak: float) -
 
 
 def main(cfg: Config) -> None:
-    device = pick_device()
+    device, deadline = pick_device(), time.monotonic() + 60 * cfg.minutes
     recipe: Any = {
         "ming": ming,
         "anole": anole,
@@ -88,7 +93,7 @@ def main(cfg: Config) -> None:
     ):
         raise UserError("the stock baseline needs Liger: pip install -r benchmarks/requirements.txt")
     with tempfile.TemporaryDirectory(dir=cfg.scratch) as scratch:
-        steps = recipe.run(cfg.size, Path(scratch), device)
+        steps = run_programs(recipe.prepare(cfg.size, Path(scratch), device), Path(scratch), cfg.baselines, deadline)
 
     peak = peak_flops(device) or matrix_product_flops(device)
     flops_per_token = steps["ours"][-1]["flops"] / steps["ours"][-1]["tokens"]

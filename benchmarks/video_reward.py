@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from benchmarks.harness import Steps, run_programs
+from benchmarks.harness import Programs
 from recipes.video_reward.random_model import write_random_model, write_video
 from recipes.video_reward.source import HEAD
 
@@ -50,7 +50,7 @@ WORKLOADS = {
 }
 
 
-def run(size: str, folder: Path, device: torch.device) -> Steps:
+def prepare(size: str, folder: Path, device: torch.device) -> Programs:
     workload, words = WORKLOADS[size], ["".join(random.Random(n).choices("abcdefgh", k=5)) for n in range(50)]
     write_random_model(folder / "model", [" " + " ".join(words)] * 9, workload.decoder, workload.tower, device.type)
     weights = load_file(folder / "model/model.safetensors")
@@ -92,4 +92,4 @@ def run(size: str, folder: Path, device: torch.device) -> Steps:
         "--log-every",
         1,
     ]
-    return run_programs("train_video_reward.py", "benchmarks.video_reward_baselines", workload.steps, folder, flags)
+    return Programs("train_video_reward.py", "benchmarks.video_reward_baselines", workload.steps, flags)

@@ -1,5 +1,6 @@
 """The process group and this process's device. Plain `python` is a world of one."""
 
+import gc
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -79,6 +80,8 @@ def pick_device() -> torch.device:
 @contextmanager
 def join_world(timeout_seconds: float = 600) -> Iterator[World]:
     """Join torchrun's process group. The timeout is for collectives on the devices."""
+    # The libraries' objects never go. Otherwise each full collection walks them all, and forked workers copy them.
+    gc.freeze()
     store, rank, size = meet()
     device, timeout = pick_device(), timedelta(seconds=timeout_seconds)
     store.add("arrived", 1)

@@ -1,5 +1,6 @@
 import json
 import re
+import time
 
 import pytest
 from pytest import approx
@@ -24,7 +25,7 @@ def assert_three_programs_did_the_same_work(path):
 def test_the_baselines_do_the_same_work(recipe, tmp_path, monkeypatch):
     from benchmarks import run
 
-    def forked(command, last_line, cache):
+    def forked(command, last_line, cache, allowed_seconds):
         launch(*(part for part in command[1:] if part != "-m"))
         return 1.0
 
@@ -39,6 +40,18 @@ def test_the_baselines_do_the_same_work(recipe, tmp_path, monkeypatch):
 def test_the_benchmark_command(tmp_path):
     python("-m", "benchmarks.run", "ming", "--size", "tiny", "--json", tmp_path / "results.json")
     assert_three_programs_did_the_same_work(tmp_path / "results.json")
+
+
+def test_a_baseline_is_left_out_at_the_deadline(tmp_path, monkeypatch, capsys):
+    from benchmarks.harness import Programs, run_programs
+
+    (script := tmp_path / "quick.py").write_text("print('step 1/2')")
+    (tmp_path / "endless.py").write_text("import time; time.sleep(600)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr("benchmarks.harness.read_metrics", lambda folder: [{}])
+    programs = Programs(script, "endless", {"ours": 1, "original": 1}, [])
+    assert list(run_programs(programs, tmp_path, ["original"], time.monotonic())) == ["ours", "restart"]
+    assert "Run again with --baselines original" in capsys.readouterr().out
 
 
 def _count_collectives():
