@@ -28,27 +28,28 @@ from torch import Tensor
 
 from common.checkpoint_folder import DATA, MODEL
 from common.checkpoints import Checkpoints
+from common.command_line import parse_flags
+from common.describing import describe_plan, describe_training
 from common.errors import UserError
 from common.export import export_on_main
-from common.flags import UNSET, CommonFlags, NeededNumber, compute_dtype, parse_flags
+from common.flags import UNSET, CommonFlags, NeededNumber
 from common.job import errors_end_the_job
 from common.loader import to_device, training_batches, validation_batches
 from common.lora import initialise_lora
-from common.metrics import Metrics, check_trackers
+from common.metrics import Metrics
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.order import count_steps, make_order
 from common.profiling import profiled
 from common.rehearsal import report_rehearsal
 from common.room import check_disk
 from common.run import Run, checked_save_folder, open_run
-from common.sharding import describe_memory, shard
+from common.sharding import shard
 from common.speed import StepTimer
 from common.stopping import StopRequests
 from common.tuning import tune_blocks
 from common.weights import load_weights, match_layout
 from common.world import World, join_world
 from recipes.anole import demo
-from recipes.anole.data import TokenData
+from recipes.anole.data import TokenData, open_data
 from recipes.anole.layouts import export_anole, find_source
 from recipes.anole.model import Anole, Mode
 from recipes.anole.rows import Batch, RowMaker
@@ -58,6 +59,7 @@ from recipes.anole.source import RowFormat
 
 @dataclass
 class Config(CommonFlags):
+    # --- This recipe
     mode: Mode = "full"
     """full: the whole language model. head: only the head's rows for image tokens."""
     reinit_image_head: bool = False
@@ -95,8 +97,12 @@ class Config(CommonFlags):
         if self.mode != "head" and self.reinit_image_head:
             raise UserError("--reinit-image-head needs --mode head.")
 
+    def rates(self) -> dict[str, float]:
+        """The peak rate of each part that learns."""
+        return {"llm": self.lr, "image_head": self.lr}
 
-def summed_losses(model: Anole, batch: Batch) -> Tensor:
+
+def summed_loss(model: Anole, batch: Batch) -> Tensor:
     """(2,): cross-entropy summed over the batch's text targets, and over its image targets."""
     losses = -model(batch)  # (targets,)
     return torch.stack([(losses * ~batch.is_image_target).sum(), (losses * batch.is_image_target).sum()])
@@ -115,11 +121,11 @@ def mean_losses(sums: Tensor, targets: Tensor, prefix: str = "") -> dict[str, fl
 
 
 @torch.no_grad()
-def validation_losses(model: Anole, data: TokenData, cfg: Config, world: World) -> dict[str, float]:
+def validation_scores(model: Anole, data: TokenData, cfg: Config, world: World) -> dict[str, float]:
     model.eval()
     sums, targets = torch.zeros(2, device=world.device), torch.zeros(2, dtype=torch.long)
     for batch in validation_batches(data, cfg, world):
-        sums += summed_losses(model, to_device(batch, world.device))
+        sums += summed_loss(model, to_device(batch, world.device))
         targets += count_targets(batch)
     model.train()
     return mean_losses(world.sum(sums), world.sum(targets), "val_")
@@ -130,7 +136,7 @@ def train(
 ) -> bool:
     """Returns whether the run has reached its end, and so has a model to export."""
     world = run.world
-    optimizer = build_optimizer(model, lambda name: cfg.mode, {cfg.mode: cfg.lr}, cfg.weight_decay)
+    optimizer = build_optimizer(model, model.part_of, cfg.rates(), cfg.weight_decay)
     with Checkpoints(run, model, optimizer) as checkpoints:  # resumes, if there is a checkpoint
         metrics = Metrics(run.folder, cfg, run.steps, world, run.record["id"])
         timer, stop_requests, stop = StepTimer(world), StopRequests(cfg, run.total_steps, world), None
@@ -142,18 +148,18 @@ def train(
             targets = world.sum(torch.stack([count_targets(batch) for batch in micro_batches]).sum(0))
             all_targets, sums = int(targets.sum()), torch.zeros(2, device=world.device)
             for batch in micro_batches:
-                losses = summed_losses(model, to_device(batch, world.device))
+                losses = summed_loss(model, to_device(batch, world.device))
                 loss = losses.sum() / all_targets  # the whole step's count: any split gives the same gradients
                 loss.backward()
                 sums += losses.detach()
-            grad_norm = clip_gradients(model, cfg.clip_grad).total
+            grad_norms = clip_gradients(model, cfg.clip_grad)
             row = mean_losses(world.sum(sums), targets)
             used_rates = set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
-            if not (fault := run.bad_steps.inspect(step, row["loss"], grad_norm, all_targets)):
+            if not (fault := run.bad_steps.inspect(step, row["loss"], grad_norms.total, all_targets)):
                 optimizer.step()
             optimizer.zero_grad()
 
-            row |= {"grad_norm": grad_norm, **used_rates, "targets": all_targets}
+            row |= {"grad_norm": grad_norms.total, **used_rates, "targets": all_targets}
             row |= timer.measure(
                 tokens=sum(sum(batch.lengths) for batch in micro_batches),
                 flops=sum(model.count_flops(batch) for batch in micro_batches),
@@ -163,7 +169,7 @@ def train(
 
             scores = {}
             if val_data and run.should_validate(step):
-                scores = validation_losses(model, val_data, cfg, world)
+                scores = validation_scores(model, val_data, cfg, world)
                 metrics.log(step, scores)
             stop = stop_requests.reason(step)
             if stop or checkpoints.is_due(step, scores):
@@ -183,7 +189,6 @@ def train(
 
 
 def main(cfg: Config, world: World) -> None:
-    check_trackers(cfg)
     if cfg.demo:
         cfg = world.on_main(lambda: demo.prepare(cfg))
 
@@ -193,21 +198,16 @@ def main(cfg: Config, world: World) -> None:
     layout = match_layout(model, source, model.stored_as)
     captions = read_captions(cfg.sample_prompts)
     check_can_draw(source, captions)
-    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     norms = "shared by all heads" if source.shares_norms else "separate for each head"
-    world.print(f"{source.layout} layout, q/k norms {norms}. {trained:,} parameters train at rate {cfg.lr:g}")
+    world.print(f"{source.layout} layout, q/k norms {norms}.")
+    world.print(describe_training(model, model.part_of, cfg.rates()))
 
     # The data. Every record is checked here, before any weight is read.
     context = source.sizes.max_position_embeddings
     maker = RowMaker(source.vocabulary, cfg.row_format, context, cfg.mode == "head", not cfg.no_caption_loss)
-    train_data = TokenData(cfg.data_path, maker, cfg, world)
-    val_data = TokenData(cfg.val_path, maker, cfg, world) if cfg.val_path else None
-    world.print("\n".join(data.describe() for data in (train_data, val_data) if data))
+    train_data, val_data = open_data(cfg, maker, world)
     if cfg.check:
-        order = make_order(cfg, len(train_data.lengths))
-        world.print(train_data.show_sample())
-        world.print(f"{count_steps(cfg, order):,} steps, {order.steps_per_epoch:,} to an epoch.")
-        world.print(describe_memory(model, compute_dtype(cfg.precision, world.device), world.size))
+        world.print(describe_plan(cfg, model, train_data, world))
         return
 
     run = open_run(cfg, world, train_data, {MODEL: world.on_main(source.fingerprint), DATA: train_data.fingerprint})
@@ -225,9 +225,7 @@ def main(cfg: Config, world: World) -> None:
 
     if train(cfg, run, model, train_data, val_data, captions):
         row_format = model.row_format_after(cfg.row_format)
-        export_on_main(
-            model, world, lambda trained: export_anole(model, trained, source, layout, row_format, run.folder)
-        )
+        export_on_main(model, world, lambda trained: export_anole(model, trained, source, layout, row_format, cfg.save))
         world.print(f"The trained model is in {run.folder}")
         if cfg.demo:
             world.on_main(lambda: demo.report(source.path, run.folder))

@@ -28,22 +28,21 @@ from torch import Tensor
 
 from common.checkpoint_folder import DATA, MODEL
 from common.checkpoints import Checkpoints
+from common.command_line import parse_flags
+from common.describing import describe_plan, describe_training
 from common.errors import UserError
 from common.export import export_on_main
-from common.flags import compute_dtype, parse_flags
 from common.hub import find_folder_once
 from common.job import errors_end_the_job
 from common.loader import to_device
 from common.lora import initialise_lora
-from common.metrics import Metrics, check_trackers
+from common.metrics import Metrics
 from common.model_folder import ModelFolder
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.order import count_steps, make_order
 from common.profiling import profiled
 from common.rehearsal import report_rehearsal
 from common.room import check_disk
 from common.run import Run, checked_save_folder, open_run, settle_batch_size
-from common.sharding import describe_memory
 from common.speed import StepTimer
 from common.stopping import StopRequests
 from common.weights import match_layout
@@ -58,7 +57,7 @@ from recipes.grpo_audio.perturbation import worst_noise
 from recipes.grpo_audio.prompts import Prompt, PromptMaker
 from recipes.grpo_audio.rewards import Rewards, choose_rewards
 from recipes.grpo_audio.rollouts import Sampling, roll_out
-from recipes.grpo_audio.source import exporter, find_reference, shard_and_load
+from recipes.grpo_audio.source import export_audio_model, find_reference, shard_and_load
 from recipes.grpo_audio.steps import Epoch, open_data, step_prompts
 from recipes.grpo_audio.validation import validation_scores
 
@@ -67,6 +66,7 @@ STD_FLOOR = 1e-4
 
 @dataclass
 class Config(AudioFlags):
+    # --- This recipe
     beta: float = 0.0
     """Weight of the KL term. At 0 no reference is loaded, and groups with equal rewards skip the training pass."""
     loss_type: Literal["grpo", "dapo", "dr_grpo"] = "grpo"
@@ -183,18 +183,16 @@ def train(
                 reference_log_probs = reference.starting_log_probs(batch, cfg.temperature) if reference else None
                 losses_under = partial(token_losses, model, batch, reference_log_probs, cfg)
                 losses, kl = losses_under(worst_noise(model, batch, losses_under, cfg) if batch.is_perturbed else None)
-                loss = (
-                    losses * batch.weights
-                ).sum()  # weights hold the step's counts: any split gives the same gradients
+                loss = (losses * batch.weights).sum()  # the step's counts: any split gives the same gradients
                 loss.backward()
                 sums += torch.stack([loss, (kl * batch.weights).sum()]).detach()
-            norms, (total, mean_kl) = clip_gradients(model, cfg.clip_grad), world.sum(sums).tolist()
+            grad_norms, (total, mean_kl) = clip_gradients(model, cfg.clip_grad), world.sum(sums).tolist()
             used_rates = set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
-            if not (fault := run.bad_steps.inspect(step, total, norms.total, world.sum(len(prompts)))):
+            if not (fault := run.bad_steps.inspect(step, total, grad_norms.total, world.sum(len(prompts)))):
                 optimizer.step()
             optimizer.zero_grad()
 
-            row |= {"loss": total, "grad_norm": norms.total, **used_rates, **norms.by_group(model.part_of)}
+            row |= {"loss": total, "grad_norm": grad_norms.total, **used_rates, **grad_norms.by_group(model.part_of)}
             row |= {"bad_samples": len(epoch.bad.problems)} | ({"kl": mean_kl} if reference else {})
             row |= timer.measure(tokens, flops=sum(model.count_flops(batch) for batch in micro_batches))
             metrics.log(step, row | checkpoints.take_metrics() | fault)
@@ -221,7 +219,6 @@ def train(
 
 
 def main(cfg: Config, world: World) -> None:
-    check_trackers(cfg)
     if cfg.demo:
         cfg = world.on_main(lambda: demo.prepare(cfg))
     settle_batch_size(cfg, 1, world)
@@ -231,16 +228,13 @@ def main(cfg: Config, world: World) -> None:
     source = ModelFolder(find_folder_once(cfg.load, world))
     model = AudioLM(source, cfg.rates(), cfg)
     layout, reference = match_layout(model, source, model.stored_as), find_reference(model, cfg.beta, cfg, world)
-    world.print(model.describe_training(cfg.rates()))
+    world.print(describe_training(model, model.part_of, cfg.rates()))
 
     # The data. Every row and every clip's header is checked here, before any weight is read.
     train_data, val_data = open_data(cfg, PromptMaker(source.path, cfg.reward_format), world)
     epoch, replay = Epoch(train_data, cfg), Replay(cfg.replay, train_data) if cfg.replay else None
     if cfg.check:
-        order = make_order(cfg, len(epoch.lengths))
-        world.print(train_data.show_sample())
-        world.print(f"{count_steps(cfg, order):,} steps, {order.steps_per_epoch:,} to an epoch.")
-        world.print(describe_memory(model, compute_dtype(cfg.precision, world.device), world.size))
+        world.print(describe_plan(cfg, model, epoch, world))
         return
 
     fingerprints = {MODEL: world.on_main(source.fingerprint), DATA: train_data.fingerprint}
@@ -255,7 +249,9 @@ def main(cfg: Config, world: World) -> None:
     initialise_lora(model, cfg.seed)
 
     if train(cfg, run, model, reference, epoch, val_data, rewards, replay):
-        export_on_main(model, world, exporter(model, layout, cfg.reward_format, run.folder))
+        export_on_main(
+            model, world, lambda trained: export_audio_model(model, trained, layout, cfg.reward_format, cfg.save)
+        )
         world.print(f"The trained model is in {run.folder}")
         if cfg.demo and val_data:
             demo.report(cfg, source.path, val_data, world)

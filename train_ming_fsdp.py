@@ -21,29 +21,29 @@ A job that was stopped or killed resumes when its command is run again, on any n
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from common.checkpoint_folder import DATA, MODEL
 from common.checkpoints import Checkpoints
+from common.command_line import parse_flags
+from common.describing import describe_plan, describe_training
 from common.errors import UserError
-from common.export import export_model
-from common.flags import CommonFlags, compute_dtype, parse_flags
+from common.export import export_on_main, write_export
+from common.flags import CommonFlags
 from common.hub import find_folder_once
 from common.job import errors_end_the_job
 from common.loader import to_device, training_batches, validation_batches
 from common.lora import initialise_lora
-from common.metrics import Metrics, check_trackers
+from common.metrics import Metrics
 from common.model_folder import ModelFolder, processor_fingerprint
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.order import count_steps, make_order
 from common.profiling import profiled
 from common.rehearsal import report_rehearsal
 from common.room import check_disk
 from common.run import Run, checked_save_folder, open_run
-from common.sharding import describe_memory, shard
+from common.sharding import shard
 from common.speed import StepTimer
 from common.stopping import StopRequests
 from common.tuning import tune_blocks
@@ -51,7 +51,7 @@ from common.weights import load_weights, match_layout
 from common.world import World, join_world
 from recipes.ming import demo
 from recipes.ming.batch import Batch
-from recipes.ming.data import ChatData
+from recipes.ming.data import ChatData, open_data
 from recipes.ming.experts import expert_load
 from recipes.ming.families import build_model
 from recipes.ming.flops import FlopCounter
@@ -62,6 +62,7 @@ PARTS = ("llm", "projector", "vision")
 
 @dataclass
 class Config(CommonFlags):
+    # --- This recipe
     train: tuple[str, ...] = ("llm",)
     """The parts that learn: llm, projector, vision. Each may have its own rate: vision=2e-6."""
     seq_length: int = 2048
@@ -108,14 +109,14 @@ def summed_loss(model: VisionLanguageModel, batch: Batch) -> tuple[Tensor, Tenso
 
 
 @torch.no_grad()
-def validation_loss(model: VisionLanguageModel, data: ChatData, cfg: Config, world: World) -> float:
+def validation_scores(model: VisionLanguageModel, data: ChatData, cfg: Config, world: World) -> dict[str, float]:
     model.eval()
     loss, targets = torch.zeros((), device=world.device), 0
     for batch in validation_batches(data, cfg, world):
         loss += summed_loss(model, to_device(batch, world.device))[0]
         targets += len(batch.target_ids)
     model.train()
-    return world.sum(loss).item() / (world.sum(targets) or math.nan)
+    return {"val_loss": world.sum(loss).item() / (world.sum(targets) or math.nan)}
 
 
 def train(cfg: Config, run: Run, model: VisionLanguageModel, train_data: ChatData, val_data: ChatData | None) -> bool:
@@ -150,15 +151,14 @@ def train(cfg: Config, run: Run, model: VisionLanguageModel, train_data: ChatDat
                 tokens=sum(sum(batch.lengths) for batch in micro_batches),
                 flops=sum(flops.count(batch) for batch in micro_batches),
             )
-            row |= {**checkpoints.take_metrics(), "bad_samples": len(train_data.bad.problems)}
-            row |= grad_norms.by_group(model.gradient_group)
+            row |= {**grad_norms.by_group(model.gradient_group), "bad_samples": len(train_data.bad.problems)}
             row |= expert_load(world.sum(torch.stack(expert_counts).sum(0)), model.routers)
-            metrics.log(step, row | fault)
+            metrics.log(step, row | checkpoints.take_metrics() | fault)
             run.bad_steps.stop_if_too_many(step)
 
             scores = {}
             if val_data and run.should_validate(step):
-                scores = {"val_loss": validation_loss(model, val_data, cfg, world)}
+                scores = validation_scores(model, val_data, cfg, world)
                 metrics.log(step, scores)
             stop = stop_requests.reason(step)
             if stop or checkpoints.is_due(step, scores):
@@ -175,7 +175,6 @@ def train(cfg: Config, run: Run, model: VisionLanguageModel, train_data: ChatDat
 
 
 def main(cfg: Config, world: World) -> None:
-    check_trackers(cfg)
     if cfg.demo:
         cfg = world.on_main(lambda: demo.prepare(cfg))
 
@@ -186,31 +185,12 @@ def main(cfg: Config, world: World) -> None:
     model.choose_what_trains(cfg.rates(), cfg)
     layout = match_layout(model, source, model.stored_as)
     fingerprints = world.on_main(lambda: {MODEL: source.fingerprint(), "processor": processor_fingerprint(processor)})
-    world.print(model.describe_training(cfg.rates()))
+    world.print(describe_training(model, model.part_of, cfg.rates()))
 
     # The data. Every record is checked here, before any weight is read.
-    def read(path: Path, decode: bool) -> ChatData:
-        data = ChatData(
-            path,
-            chat,
-            [source.config, fingerprints["processor"]],
-            cfg,
-            world,
-            max_length=cfg.seq_length,
-            last_turn_only=cfg.last_turn_only,
-            always_run_tower="llm" not in cfg.rates(),  # or a pass without pictures would have no backward pass
-            decode_in_scan=decode,
-        )
-        world.print(data.describe())
-        return data
-
-    train_data = read(cfg.data_path, decode=cfg.check)
-    val_data = read(cfg.val_path, decode=True) if cfg.val_path else None  # or a bad picture would show only at the end
+    train_data, val_data = open_data(cfg, chat, [source.config, fingerprints["processor"]], world)
     if cfg.check:
-        order = make_order(cfg, len(train_data.lengths))
-        world.print(train_data.show_sample())
-        world.print(f"{count_steps(cfg, order):,} steps, {order.steps_per_epoch:,} to an epoch.")
-        world.print(describe_memory(model, compute_dtype(cfg.precision, world.device), world.size))
+        world.print(describe_plan(cfg, model, train_data, world))
         return
 
     run = open_run(cfg, world, train_data, {**fingerprints, DATA: train_data.fingerprint})
@@ -225,7 +205,7 @@ def main(cfg: Config, world: World) -> None:
     initialise_lora(model, cfg.seed)
 
     if train(cfg, run, model, train_data, val_data):
-        export_model(model, source, layout, processor, run.folder, world)
+        export_on_main(model, world, lambda trained: write_export(model, trained, source, layout, processor, cfg.save))
         world.print(f"The trained model is in {run.folder}")
         if cfg.demo:
             world.on_main(lambda: demo.report(source.path, run.folder))

@@ -29,20 +29,20 @@ from torch import Tensor
 
 from common.checkpoint_folder import DATA, MODEL
 from common.checkpoints import Checkpoints
+from common.command_line import parse_flags
+from common.describing import describe_plan, describe_training
 from common.errors import UserError
 from common.export import export_on_main
-from common.flags import compute_dtype, parse_flags
 from common.job import errors_end_the_job
 from common.loader import to_device
 from common.lora import initialise_lora
-from common.metrics import Metrics, check_trackers
+from common.metrics import Metrics
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.order import count_steps, make_order
 from common.profiling import profiled
 from common.rehearsal import report_rehearsal
 from common.room import check_disk
 from common.run import Run, checked_save_folder, open_run, settle_batch_size
-from common.sharding import describe_memory, shard
+from common.sharding import shard
 from common.speed import StepTimer
 from common.stopping import StopRequests
 from common.tuning import tune_blocks
@@ -61,6 +61,7 @@ from recipes.onegen.source import export_onegen
 
 @dataclass
 class Config(DataFlags):
+    # --- This recipe
     loss_type: Literal["BPR", "InfoNCE"] = "BPR"
     """BPR: each anchor against its own negatives. InfoNCE: against all the documents of its group."""
     temperature: float = 0.02
@@ -90,6 +91,10 @@ class Config(DataFlags):
             self.require_range(1e-6, math.inf, "temperature")
         if self.legacy_bpr and self.loss_type != "BPR":
             raise UserError("--legacy-bpr needs --loss-type BPR. The original's InfoNCE is the same as ours.")
+
+    def rates(self) -> dict[str, float]:
+        """The peak rate of each part that learns."""
+        return {"llm": self.lr}
 
 
 def summed_retrieval_loss(vectors: Tensor, anchors: Anchors, cfg: Config) -> Tensor:
@@ -147,7 +152,7 @@ def validation_scores(model: OneGen, data: Queries, cfg: Config, world: World) -
 def train(cfg: Config, run: Run, model: OneGen, train_data: Queries, val_data: Queries | None) -> bool:
     """Returns whether the run has reached its end, and so has a model to export."""
     world = run.world
-    optimizer = build_optimizer(model, lambda name: "all", {"all": cfg.lr}, cfg.weight_decay)
+    optimizer = build_optimizer(model, model.part_of, cfg.rates(), cfg.weight_decay)
     with Checkpoints(run, model, optimizer) as checkpoints:  # resumes, if there is a checkpoint
         metrics = Metrics(run.folder, cfg, run.steps, world, run.record["id"])
         timer, stop_requests, stop = StepTimer(world), StopRequests(cfg, run.total_steps, world), None
@@ -177,14 +182,14 @@ def train(cfg: Config, run: Run, model: OneGen, train_data: Queries, val_data: Q
                     loss = loss + cfg.lambda_r * (own_vectors * gradients[batch.slots]).sum() / max(anchors, 1)
                     loss.backward()
                     sums[0] -= log_probs.detach().sum()
-            grad_norm = clip_gradients(model, cfg.clip_grad).total
+            grad_norms = clip_gradients(model, cfg.clip_grad)
             row = mean_losses(world.sum(sums), targets, anchors, cfg)
             used_rates = set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
-            if not (fault := run.bad_steps.inspect(step, row["loss"], grad_norm, targets + anchors)):
+            if not (fault := run.bad_steps.inspect(step, row["loss"], grad_norms.total, targets + anchors)):
                 optimizer.step()
             optimizer.zero_grad()
 
-            row |= {"grad_norm": grad_norm, **used_rates, "targets": targets, "anchors": anchors}
+            row |= {"grad_norm": grad_norms.total, **used_rates, "targets": targets, "anchors": anchors}
             row |= timer.measure(
                 tokens=sum(sum(batch.lengths) for batch in micro_batches),
                 flops=sum(model.count_flops(batch) for batch in micro_batches),
@@ -211,7 +216,6 @@ def train(cfg: Config, run: Run, model: OneGen, train_data: Queries, val_data: Q
 
 
 def main(cfg: Config, world: World) -> None:
-    check_trackers(cfg)
     if cfg.demo:
         cfg = world.on_main(lambda: demo.prepare(cfg))
     settle_batch_size(cfg, cfg.group_size * cfg.gradient_accumulation_steps, world)
@@ -220,16 +224,13 @@ def main(cfg: Config, world: World) -> None:
     source = open_source(cfg, world)
     model = OneGen(source.sizes, source.special_ids, cfg)
     layout = match_layout(model, source.weights, model.stored_as)
-    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    world.print(f"{len(source.weights.new_ids)} new tokens. {trained:,} parameters train at rate {cfg.lr:g}")
+    world.print(f"{len(source.weights.new_ids)} new tokens.")
+    world.print(describe_training(model, model.part_of, cfg.rates()))
 
     # The data. Every record is checked here, before any weight is read.
     train_data, val_data = open_data(cfg, source.vocabulary, world)
     if cfg.check:
-        order = make_order(cfg, len(train_data.lengths))
-        world.print(train_data.show_sample())
-        world.print(f"{count_steps(cfg, order):,} steps, {order.steps_per_epoch:,} to an epoch.")
-        world.print(describe_memory(model, compute_dtype(cfg.precision, world.device), world.size))
+        world.print(describe_plan(cfg, model, train_data, world))
         return
 
     fingerprints = {MODEL: world.on_main(source.folder.fingerprint), DATA: train_data.records.fingerprint}

@@ -29,29 +29,28 @@ from torch import Tensor
 
 from common.checkpoint_folder import DATA, MODEL
 from common.checkpoints import Checkpoints
+from common.command_line import parse_flags
+from common.describing import describe_plan, describe_training
 from common.export import export_on_main
-from common.flags import compute_dtype, parse_flags
+from common.files import digest, file_fingerprint
 from common.hub import find_folder_once
 from common.job import errors_end_the_job
 from common.loader import to_device, training_batches, validation_batches
 from common.lora import initialise_lora
-from common.metrics import Metrics, check_trackers
+from common.metrics import Metrics
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.order import count_steps, make_order
 from common.profiling import profiled
 from common.rehearsal import report_rehearsal
 from common.room import check_disk
 from common.run import Run, checked_save_folder, open_run, settle_batch_size
-from common.run_folder import file_fingerprint
-from common.scan import digest
-from common.sharding import describe_memory, shard
+from common.sharding import shard
 from common.speed import StepTimer
 from common.stopping import StopRequests
 from common.tuning import tune_blocks
 from common.weights import load_weights, match_layout
 from common.world import World, join_world
 from recipes.video_reward import demo
-from recipes.video_reward.accuracy import calibration_of, validation_scores
+from recipes.video_reward.accuracy import accuracy_scores, calibration_of
 from recipes.video_reward.data import Batch, PairData, open_data
 from recipes.video_reward.flags import RewardFlags
 from recipes.video_reward.model import RewardModel
@@ -67,16 +66,17 @@ MIDDLE_OPINION = 3
 
 @dataclass
 class Config(RewardFlags):
+    # --- This recipe
     loss_type: Literal["bt", "margin", "constant_margin", "scaled", "btt", "reg"] = "btt"
     """Only btt learns from ties. margin, scaled and reg use opinion scores."""
     lr: float = 2e-6
     """Peak learning rate of the adapters, or the decoder, and of the head."""
     vision_lr: float | None = None
-    """The tower's. Default: --lr."""
+    """The tower's rate. Default: --lr."""
     merger_lr: float | None = None
-    """The merger's. Default: --lr."""
+    """The merger's rate. Default: --lr."""
     special_token_lr: float | None = None
-    """The reward tokens' embeddings'. Default: --lr."""
+    """The rate of the reward tokens' embeddings. Default: --lr."""
     lr_schedule: Literal["cosine", "linear", "constant"] = "constant"
     """The rate's shape after warm-up."""
     warmup_ratio: float = 0.05
@@ -118,7 +118,7 @@ def summed_loss(rewards: Tensor, batch: Batch, loss_type: str) -> Tensor:
 
 
 @torch.no_grad()
-def validate(model: RewardModel, data: PairData, cfg: Config, world: World) -> dict[str, float]:
+def validation_scores(model: RewardModel, data: PairData, cfg: Config, world: World) -> dict[str, float]:
     model.eval()
     mine, total = [], torch.zeros((), device=world.device)
     for batch in (to_device(batch, world.device) for batch in validation_batches(data, cfg, world)):
@@ -128,7 +128,7 @@ def validate(model: RewardModel, data: PairData, cfg: Config, world: World) -> d
     model.train()
     everyones = [one for share in world.gather(mine) for one in share]
     rewards, labels = (torch.cat(some) for some in zip(*everyones, strict=True))
-    scores = validation_scores(rewards.numpy(), labels.numpy(), data.maker.settings.eval_dim)
+    scores = accuracy_scores(rewards.numpy(), labels.numpy(), data.maker.settings.eval_dim)
     return {"val_loss": world.sum(total).item() / (labels.numel() or math.nan), **scores}
 
 
@@ -151,14 +151,14 @@ def train(cfg: Config, run: Run, model: RewardModel, train_data: PairData, val_d
                 loss = summed_loss(rewards, batch, cfg.loss_type) / max(cells, 1)  # any split gives the same gradients
                 loss.backward()
                 total += loss.detach()
-            norms = clip_gradients(model, cfg.clip_grad)
-            row = {"loss": world.sum(total).item(), "grad_norm": norms.total}
+            grad_norms = clip_gradients(model, cfg.clip_grad)
+            row = {"loss": world.sum(total).item(), "grad_norm": grad_norms.total}
             used_rates = set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
-            if not (fault := run.bad_steps.inspect(step, row["loss"], norms.total, cells)):
+            if not (fault := run.bad_steps.inspect(step, row["loss"], grad_norms.total, cells)):
                 optimizer.step()
             optimizer.zero_grad()
 
-            row |= {**used_rates, **norms.by_group(model.part_of), "bad_samples": len(train_data.bad.problems)}
+            row |= {**used_rates, **grad_norms.by_group(model.part_of), "bad_samples": len(train_data.bad.problems)}
             row |= timer.measure(
                 tokens=sum(sum(batch.clips.lengths) for batch in micro_batches),
                 flops=sum(model.count_flops(batch.clips) for batch in micro_batches),
@@ -168,7 +168,7 @@ def train(cfg: Config, run: Run, model: RewardModel, train_data: PairData, val_d
 
             scores = {}
             if val_data and run.should_validate(step):
-                scores = validate(model, val_data, cfg, world)
+                scores = validation_scores(model, val_data, cfg, world)
                 metrics.log(step, scores)
             stop = stop_requests.reason(step)
             if stop or checkpoints.is_due(step, scores):
@@ -185,7 +185,6 @@ def train(cfg: Config, run: Run, model: RewardModel, train_data: PairData, val_d
 
 
 def main(cfg: Config, world: World) -> None:
-    check_trackers(cfg)
     if cfg.demo:
         cfg = world.on_main(lambda: demo.prepare(cfg))
     settle_batch_size(cfg, cfg.per_device_train_batch_size * cfg.gradient_accumulation_steps, world)
@@ -195,21 +194,18 @@ def main(cfg: Config, world: World) -> None:
     start = open_starting_point(
         cfg.load, cfg.base_model, cfg.checkpoint_step, lambda name, flag: find_folder_once(name, world, flag)
     )
-    source = Source(start, resolve(vars(cfg), start.settings, dimensions_in(file.table)))
+    source = Source(start, resolve(vars(cfg), start.settings, () if cfg.eval_dim else dimensions_in(file.table)))
     cfg = cfg.settled(source.settings, start.lora)
     model = RewardModel(source)
     model.choose_what_trains(vars(cfg))
     layout = match_layout(model, source.weights, source.stored_as)
-    world.print(model.describe_training(cfg.rates()))
+    world.print(describe_training(model, model.part_of, cfg.rates()))
 
     # The data. Every row and every clip's packets are checked here, before any weight is read.
     train_data, val_data = open_data(file, source, cfg, world)
     cfg.set_intervals(len(train_data.pairs))
     if cfg.check:
-        order = make_order(cfg, len(train_data.lengths))
-        world.print(train_data.show_sample())
-        world.print(f"{count_steps(cfg, order):,} steps, {order.steps_per_epoch:,} to an epoch.")
-        world.print(describe_memory(model, compute_dtype(cfg.precision, world.device), world.size))
+        world.print(describe_plan(cfg, model, train_data, world))
         return
 
     fingerprints = {MODEL: world.on_main(source.fingerprint), DATA: file_fingerprint(cfg.data_path)}

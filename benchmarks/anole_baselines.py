@@ -19,7 +19,8 @@ from transformers import ChameleonModel
 from transformers.models.chameleon import modeling_chameleon
 
 from benchmarks.harness import time_baseline
-from common.flags import compute_dtype, parse_flags
+from common.command_line import parse_flags
+from common.flags import compute_dtype
 from common.hub import find_folder
 from common.loader import to_device
 from common.sharding import allocate, parameters_on_meta

@@ -15,8 +15,9 @@ import torch
 from transformers import ChameleonForConditionalGeneration
 
 from benchmarks.anole import WORKLOADS
+from common.command_line import parse_flags
 from common.errors import UserError, exit_on_user_error
-from common.flags import compute_dtype, parse_flags
+from common.flags import compute_dtype
 from common.speed import wait_for
 from common.world import pick_device
 from recipes.anole.generate import load_model

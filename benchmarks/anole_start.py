@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.anole import TINY
 from benchmarks.harness import ROOT
-from common.flags import parse_flags
+from common.command_line import parse_flags
 from recipes.anole.layouts import open_source
 from recipes.anole.random_model import write_random_model
 

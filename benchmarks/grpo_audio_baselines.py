@@ -16,7 +16,8 @@ import torch
 from torch import nn
 from transformers import Qwen2AudioForConditionalGeneration
 
-from common.flags import compute_dtype, parse_flags
+from common.command_line import parse_flags
+from common.flags import compute_dtype
 from common.hub import find_folder
 from common.lora import add_lora, initialise_lora
 from common.metrics import Metrics

@@ -22,8 +22,8 @@ import common.weights
 from benchmarks.harness import ROOT
 from benchmarks.ming import WORKLOADS, write_workload
 from common.checkpoints import Checkpoints
+from common.command_line import parse_flags
 from common.files import write_json
-from common.flags import parse_flags
 from common.speed import peak_memory_gib
 from recipes.ming.random_model import write_random_weights
 

@@ -24,7 +24,8 @@ from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeMLP
 
 from benchmarks.harness import time_baseline
 from common.attention import PACKED_ATTENTION
-from common.flags import compute_dtype, parse_flags
+from common.command_line import parse_flags
+from common.flags import compute_dtype
 from common.hub import find_folder
 from common.loader import to_device
 from common.model_folder import ModelFolder

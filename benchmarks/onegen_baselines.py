@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from transformers import LlamaModel
 
 from benchmarks.harness import time_baseline
-from common.flags import compute_dtype, parse_flags
+from common.command_line import parse_flags
+from common.flags import compute_dtype
 from common.loader import to_device
 from common.sharding import allocate, parameters_on_meta
 from common.world import World, join_world

@@ -24,7 +24,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.full_size import JOBS, Job, first_output
-from common.flags import CommonFlags, parse_flags
+from common.command_line import parse_flags
+from common.flags import CommonFlags
 from common.loader import to_device
 from common.sharding import local_rows, shard
 from common.tuning import tune_blocks

@@ -19,12 +19,15 @@ import tyro
 
 from benchmarks import anole, grpo_audio, ming, onegen, video_reward
 from benchmarks.harness import run_programs
+from common.command_line import parse_flags
 from common.errors import UserError, exit_on_user_error
 from common.files import write_json
-from common.flags import parse_flags
 from common.speed import peak_flops, wait_for
 from common.world import pick_device
 
+RECIPES: dict[str, Any] = {
+    one.__name__.rpartition(".")[2]: one for one in (ming, anole, onegen, video_reward, grpo_audio)
+}
 FIRST_LOSS_TOLERANCE = {"cpu": 1e-4, "cuda": 5e-3}  # relative; float32 and bf16
 
 
@@ -75,13 +78,7 @@ def summarise(rows: list[dict[str, Any]], flops_per_token: float, peak: float) -
 
 def main(cfg: Config) -> None:
     device, deadline = pick_device(), time.monotonic() + 60 * cfg.minutes
-    recipe: Any = {
-        "ming": ming,
-        "anole": anole,
-        "onegen": onegen,
-        "video_reward": video_reward,
-        "grpo_audio": grpo_audio,
-    }[cfg.recipe]
+    recipe = RECIPES[cfg.recipe]
     if cfg.size not in recipe.WORKLOADS:
         raise UserError(f"--size for {cfg.recipe} is one of: {', '.join(recipe.WORKLOADS)}.")
     if cfg.size != "tiny" and device.type != "cuda":

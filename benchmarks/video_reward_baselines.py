@@ -19,7 +19,8 @@ from transformers import Qwen2VLModel
 
 from benchmarks.harness import time_baseline
 from common.attention import PACKED_ATTENTION
-from common.flags import compute_dtype, parse_flags
+from common.command_line import parse_flags
+from common.flags import compute_dtype
 from common.hub import find_folder
 from common.loader import to_device
 from common.lora import add_lora, initialise_lora, is_lora_weight, name_without_lora

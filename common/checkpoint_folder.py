@@ -13,7 +13,7 @@ from typing import Any
 
 from common.errors import UserError, list_problems
 from common.files import flush_to_disk, write_json
-from common.records import read_json_object
+from common.text_files import read_json_object
 
 FORMAT = "plainloop-checkpoint"
 FORMAT_VERSION = 1

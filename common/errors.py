@@ -1,10 +1,20 @@
 """Mistakes of the user's, which end a program with a message instead of a traceback."""
 
+import difflib
+import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from textwrap import indent
+from typing import Any, TypeVar
 
-MOST_PROBLEMS_SHOWN = 20
+T = TypeVar("T")
+MOST_PROBLEMS_SHOWN, MOST_KINDS_SHOWN = 20, 30
+# What tells two problems of one kind apart: a leading file name, values, numbers.
+PARTICULARS = re.compile(
+    r"""^[^:`]*[/\\.]\w+\b(?=[ :])|^\S+(?= is a URL)|(?<!\w)('.*?'|".*?")|(?<=, not ).*|\[.*\]|\d[\d,.]*"""
+)
 
 
 class UserError(ValueError):
@@ -15,11 +25,70 @@ class MediaError(UserError):
     """A media file is missing or cannot be decoded. Training skips such samples, up to a budget."""
 
 
+class BadData(UserError):
+    """A fault of a data file, which every rank finds alike, so that all can go on to check the next file.
+
+    `rest` is what could be made of the file's sound part, for files whose check needs this one.
+    """
+
+    def __init__(self, message: str, rest: Any = None) -> None:
+        super().__init__(message)
+        self.rest = rest
+
+
+def suggestion(word: str, known: Iterable[str], likeness: float = 0.75) -> str:
+    by_lower_case = {one.lower(): one for one in known}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=likeness)
+    return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
+
+
 def list_problems(heading: str, problems: Sequence[str]) -> str:
     lines = [heading, *(f"  {problem}" for problem in problems[:MOST_PROBLEMS_SHOWN])]
     if len(problems) > MOST_PROBLEMS_SHOWN:
         lines.append(f"  and {len(problems) - MOST_PROBLEMS_SHOWN} more")
     return "\n".join(lines)
+
+
+def group_problems(heading: str, problems: Sequence[str]) -> str:
+    """For problems of the form `place: cause`. A common cause then hides no rare one."""
+    groups = defaultdict(list)
+    for problem in problems:
+        groups[PARTICULARS.sub("", problem.partition(": ")[2][:300])].append(problem)
+    kinds = sorted((alike for alike in groups.values() if len(alike) > 1), key=len, reverse=True)[:MOST_KINDS_SHOWN]
+    if len(groups) == 1 or not kinds:
+        return list_problems(heading, problems)
+    lists = [list_problems(f"{len(alike):,} like this:", alike) for alike in kinds]
+    if others := [problem for alike in groups.values() if alike not in kinds for problem in alike]:
+        lists.append(list_problems(f"{len(others):,} of other kinds:", others))
+    return "\n".join([heading, *(indent(one, "  ") for one in lists)])
+
+
+def describe_bad(problems: Sequence[str], records: int) -> str:
+    return group_problems(f"{len(problems):,} of {records:,} records are bad:", problems)
+
+
+def bad_records(problems: Mapping[int, str], place: Callable[[int], str], records: int, rest: Any = None) -> BadData:
+    return BadData(describe_bad([f"{place(n)}: {problem}" for n, problem in sorted(problems.items())], records), rest)
+
+
+@contextmanager
+def all_problems_at_once() -> Iterator[Callable[[Callable[[], T]], T]]:
+    """Gives `attempt`, which opens a file and keeps its BadData for the end. Its result is then the error's `rest`."""
+    complaints = []
+
+    def attempt(open_file: Callable[[], T]) -> T:
+        try:
+            return open_file()
+        except BadData as error:
+            complaints.append(str(error))
+            return error.rest
+
+    try:
+        yield attempt
+    except UserError as error:
+        complaints.append(str(error))
+    if complaints:
+        raise UserError("\n".join(complaints))
 
 
 @contextmanager

@@ -15,7 +15,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from common.errors import UserError
-from common.files import flush_to_disk, make_folder, write_json
+from common.export_record import write_record
+from common.files import flush_to_disk, make_folder
 from common.hub import OTHER_WEIGHT_FORMATS
 from common.lora import is_lora_weight, lora_update, save_adapter
 from common.model_folder import (
@@ -57,12 +58,6 @@ def export_on_main(model: nn.Module, world: World, write: Callable[[TrainedWeigh
     world.barrier()
 
 
-def export_model(
-    model: nn.Module, source: ModelFolder, layout: Layout, processor: Path, folder: Path, world: World
-) -> None:
-    export_on_main(model, world, lambda trained: write_export(model, trained, source, layout, processor, folder))
-
-
 def write_export(
     model: nn.Module,
     trained: TrainedWeights,
@@ -70,13 +65,13 @@ def write_export(
     layout: Layout,
     processor: Path,
     folder: Path,
-    json_files: Mapping[str, Any] | None = None,
+    record: tuple[str, Mapping[str, Any]] | None = None,
 ) -> None:
-    """In the source's own layout, with any `json_files` of the recipe's. `model` itself needs no weights."""
+    """In the source's own layout, with any `record`: a recipe's name and content. `model` itself needs no weights."""
     with staged(folder) as staging:
         copy_companions(source.path, source.shards, processor, staging)
-        for name, content in (json_files or {}).items():
-            write_json(staging / name, content)
+        if record:
+            write_record(staging, *record)
         _copy_unchanged(source, changed_keys(model, layout), staging)
         for name, whole in changed_weights(model, trained, source, layout, staging):
             for stored in layout[name]:

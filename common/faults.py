@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from common.errors import UserError, list_problems
+from common.errors import BadData, UserError, group_problems, list_problems
 from common.flags import CommonFlags
 from common.world import World
 
 
-class TooManyBadSamples(UserError):
+class TooManyBadSamples(BadData):
     """Raised on every rank at once, between steps."""
 
 
@@ -31,9 +31,9 @@ class BadSamples:
                 f"{count} samples have unreadable media, and {self.budget} may be skipped. Repair the files, "
                 "check --data-dir, or raise --max-bad-samples; the same --save then resumes."
             )
-            raise TooManyBadSamples(list_problems(heading, [text for _, text in sorted(self.problems.items())]))
+            raise TooManyBadSamples(group_problems(heading, [text for _, text in sorted(self.problems.items())]))
         if new:
-            world.print(list_problems(f"Skipping unreadable samples ({count} so far, of {self.budget} allowed):", new))
+            world.print(group_problems(f"Skipping unreadable samples ({count} so far, of {self.budget} allowed):", new))
 
 
 class BadSteps:

@@ -1,5 +1,6 @@
-"""Writing files so that an interruption leaves the old content or the new, never a part."""
+"""Our own files: writing them so that an interruption leaves the old content or the new, and telling them apart."""
 
+import hashlib
 import json
 import os
 import uuid
@@ -38,3 +39,21 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, default=str) + "\n")
+
+
+def file_fingerprint(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_stamp(path: Path | str) -> tuple[Any, ...]:
+    """Changes when the file does, and needs no reading."""
+    try:
+        status = os.stat(path)  # noqa: PTH116  # making a Path takes longer than the call
+    except OSError:
+        return (str(path),)
+    return str(path), status.st_size, status.st_mtime_ns, status.st_mode
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]

@@ -1,23 +1,19 @@
-"""The flags that every script takes, and the one place where a command line is read."""
+"""The flags that every script takes. A comment `# --- Title` starts a group in --help."""
 
-import contextlib
-import dataclasses
-import io
+import importlib.util
 import math
 import os
 import re
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import torch
 import tyro
 
 from common.errors import UserError
 
-Flags = TypeVar("Flags")
 Precision = Literal["auto", "bf16", "fp32"]
 
 # For flags that the user may leave out, but that `validate` then demands or fills in, so scripts need not.
@@ -36,13 +32,12 @@ else:
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 Switch = Annotated[bool, tyro.conf.FlagConversionOff]  # for one that is on by default, and so is given a value
 HiddenSwitch = tyro.conf.Suppress[bool | None]
-SWITCH_TYPES = (bool, bool | None, Switch, HiddenSwitch)
-LENGTH_FLAGS = {"train_iters", "epochs"}  # giving one overrides a default for either
 BOOLEAN_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 @dataclass
 class CommonFlags:
+    # --- Model and data
     load: NeededText = UNSET
     """The starting model: a folder or a hub id."""
     save: NeededPath = UNSET
@@ -53,7 +48,10 @@ class CommonFlags:
     """The folder that media paths start from. Default: the records' folder."""
     val_path: Path | None = None
     """The validation records."""
+    cache_dir: Path | None = None
+    """Where scans of the data are kept. Default: ~/.cache/plainloop."""
 
+    # --- Batches and length
     global_batch_size: int = 8
     """Samples per optimizer step, over all ranks."""
     micro_batch_size: int | None = None
@@ -65,6 +63,7 @@ class CommonFlags:
     epochs: float | None = None
     """Length of the run in passes over the data. With neither flag: 1."""
 
+    # --- Optimizer
     lr: float = 1e-5
     """Peak learning rate."""
     lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
@@ -82,6 +81,7 @@ class CommonFlags:
     no_shuffle: bool = False
     """Take the samples in the file's order."""
 
+    # --- LoRA
     lora_rank: int = 0
     """Rank of the LoRA adapters. 0: train the weights themselves."""
     lora_alpha: float | None = None
@@ -89,6 +89,7 @@ class CommonFlags:
     lora_dropout: float = 0.0
     """Dropout on the adapters' input."""
 
+    # --- Devices, memory and speed
     precision: Precision = "auto"
     """Type of the computation and the frozen weights. auto: bf16 on an accelerator, fp32 on CPU."""
     recompute: bool = False
@@ -105,6 +106,7 @@ class CommonFlags:
     collective_timeout: float = 600
     """Seconds that a device waits for its peers. Scans, downloads and saves are not held to it."""
 
+    # --- Checkpoints
     save_every: int = 0
     """Steps between checkpoints. There is always one after the last step."""
     save_minutes: float = 30
@@ -117,6 +119,8 @@ class CommonFlags:
     """Also keep the checkpoint with the best value of this validation metric, such as val_loss."""
     resume_from: Path | None = None
     """Branch from a checkpoint into a new --save. To resume a run, only rerun its command."""
+
+    # --- Stopping and faults
     stop_after: int | None = None
     """Checkpoint and exit after this step, leaving the schedule as it is."""
     time_limit: str | None = None
@@ -125,15 +129,16 @@ class CommonFlags:
     """A step that is not finite is skipped; this many in a row stop the run."""
     max_bad_samples: int | None = None
     """How many samples of a file may be skipped for unreadable media. Default: 1%, or none under --check."""
-    cache_dir: Path | None = None
-    """Where scans of the data are kept. Default: ~/.cache/plainloop."""
 
+    # --- Validation and logs
     eval_every: int = 0
     """Steps between validations. There is always one after the last step."""
     log_every: int = 1
     """Steps between lines on the console. metrics.jsonl gets every step."""
     report_to: tuple[Literal["tensorboard", "wandb", "none"], ...] = ()
     """Where metrics go besides the console and metrics.jsonl."""
+
+    # --- Before a long run
     check: bool = False
     """Read all the data, print what training would see and the memory it needs, and stop."""
     dry_run: bool = False
@@ -181,6 +186,9 @@ class CommonFlags:
             raise UserError(f"--keep-best takes {', '.join(self.validation_metrics)}; not {self.keep_best!r}.")
         if self.keep_best and not self.has_validation:
             raise UserError("--keep-best needs --val-path.")
+        for tracker in self.report_to:
+            if tracker != "none" and importlib.util.find_spec(tracker) is None:
+                raise UserError(f"--report-to {tracker} needs that package: pip install {tracker}")
 
     @property
     def has_validation(self) -> bool:
@@ -213,84 +221,7 @@ def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
-def parse_flags(
-    cls: type[Flags],
-    description: str | None = None,
-    demo_defaults: Mapping[str, Any] | None = None,
-    args: Sequence[str] | None = None,
-) -> Flags:
-    """Fill a dataclass from the command line. Under --demo, `demo_defaults` replace its defaults."""
-    fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
-    aliases = getattr(cls, "flag_aliases", {})
-    args = [_our_spelling(arg, aliases) for arg in (sys.argv[1:] if args is None else args)]
-    given = {name for name in fields if any(arg.partition("=")[0] == flag_name(name) for arg in args)}
-    args, switches = _take_switches(
-        args, {flag_name(name): name for name in fields if fields[name].type in SWITCH_TYPES}
-    )
-    if aliases:
-        pairs = (f"--{theirs} ({flag_name(ours)})" for theirs, ours in aliases.items())
-        description = f"{description}\n\nAlso accepted: {', '.join(pairs)}."
-
-    complaint = io.StringIO()
-    is_main = os.environ.get("RANK", "0") == "0"
-    try:
-        # Every rank parses. Help is printed by one, and a complaint goes the way of every UserError.
-        with (
-            contextlib.redirect_stderr(complaint),
-            contextlib.redirect_stdout(sys.stdout if is_main else io.StringIO()),
-        ):
-            flags = tyro.cli(cls, args=args, description=description, config=(tyro.conf.FlagCreatePairsOff,))
-    except SystemExit as stop:
-        if not stop.code:
-            raise
-        raise UserError(f"cannot read the command line.\n{complaint.getvalue().rstrip()}") from None
-
-    vars(flags).update(switches)
-    _expand_tildes(flags)
-    if isinstance(flags, CommonFlags):
-        given |= LENGTH_FLAGS if given & LENGTH_FLAGS else set()
-        _fill_in(flags, (demo_defaults or {}) if flags.demo else {}, given)
-        implied = flags.other_defaults(given)
-        _fill_in(flags, implied, given)
-        flags.validate()
-    return flags
-
-
 def notify(message: str) -> None:
     """For notes about the flags, which every rank reads before there is a `World`."""
     if os.environ.get("RANK", "0") == "0":
         print(message, flush=True)
-
-
-def _fill_in(flags: CommonFlags, defaults: Mapping[str, Any], given: set[str]) -> None:
-    vars(flags).update({name: value for name, value in defaults.items() if name not in given})
-    _expand_tildes(flags)
-
-
-def _expand_tildes(flags: Any) -> None:
-    """A shell leaves the tilde in --flag=~/x alone."""
-    vars(flags).update({name: value.expanduser() for name, value in vars(flags).items() if isinstance(value, Path)})
-
-
-def _our_spelling(arg: str, aliases: Mapping[str, str]) -> str:
-    if not (flag := re.fullmatch(r"--([\w-]+)(=.*)?", arg, re.DOTALL)):
-        return arg
-    name = flag[1].replace("-", "_")
-    return flag_name(aliases.get(name, name)) + (flag[2] or "")
-
-
-def _take_switches(args: Sequence[str], switches: Mapping[str, str]) -> tuple[list[str], dict[str, bool]]:
-    """Launch scripts often say `--flag True` or `--flag=false`, where tyro wants the flag or nothing."""
-    others, values, pending = [], {}, list(args)
-    while pending:
-        arg = pending.pop(0)
-        name, _, value = arg.partition("=")
-        if name not in switches:
-            others.append(arg)
-            continue
-        if not value and pending and pending[0].lower() in BOOLEAN_WORDS:
-            value = pending.pop(0)
-        if value and value.lower() not in BOOLEAN_WORDS:
-            raise UserError(f"{name} takes true or false, not {value!r}.")
-        values[switches[name]] = not value or BOOLEAN_WORDS[value.lower()]
-    return others, values

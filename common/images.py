@@ -1,7 +1,6 @@
-"""Finding and opening the user's pictures. Only local files are read."""
+"""Opening the user's pictures."""
 
-import errno
-import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,25 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from common.errors import MediaError, UserError
+from common.errors import MediaError
+from common.limits import MOST_PIXELS
 
 SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
-
-
-def find_media(name: str, folders: list[Path]) -> Path:
-    """The file that a record names, under the first of `folders` that has it, or else where it should be."""
-    if re.match(r"(\w+://|data:)", name):
-        raise UserError(f"{name[:80]} is a URL. Download it and give the file's path.")
-    for spelling in (name, name.replace("\\", "/")):
-        for folder in folders:
-            try:
-                path = folder / (Path(spelling).expanduser() if spelling.startswith("~/") else spelling)
-                if path.is_file():
-                    return path
-            except OSError as error:
-                if error.errno == errno.ENAMETOOLONG:
-                    raise UserError(f"{name[:40]}... is too long to be a file's path.") from None
-    return folders[0] / name
 
 
 def image_size(path: Path, upright: bool) -> tuple[int, int]:
@@ -38,19 +22,35 @@ def image_size(path: Path, upright: bool) -> tuple[int, int]:
 
 
 def load_image(path: Path, upright: bool, on_white: bool = False) -> Image.Image:
-    """8-bit RGB. `upright` applies the camera's recorded rotation. Alpha is dropped, unless `on_white`."""
+    """8-bit RGB. `upright` applies the camera's recorded rotation.
+
+    Unless `on_white`, alpha is dropped, as vision-language models' own processors do.
+    """
     with _opened(path) as image:
         if upright and _orientation(image) != 1:
             image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I;16"):  # Pillow would clip at 255, which leaves a white picture
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if on_white and image.has_transparency_data and image.mode != "RGB":
-            pixels = np.asarray(image.convert("RGBA"))
-            alpha = pixels[..., 3:] / 255
-            image = Image.fromarray((alpha * pixels[..., :3] + (1 - alpha) * 255).astype(np.uint8))
-        if image.mode == "P":  # Pillow warns when a palette with transparency goes straight to RGB
-            image = image.convert("RGBA")
-        return image.convert("RGB")
+        if image.mode.startswith(("I", "F")):  # Pillow would clip at 255, which leaves a white picture
+            image = _to_eight_bits(image)
+        if not image.has_transparency_data or image.mode == "RGB":
+            return image.convert("RGB")
+        image = image.convert("RGBA")
+        colours = image.convert("RGB")
+        flat = colours.getcolors(1)  # a drawing in one ink lies wholly in its alpha
+        if not (on_white or flat):
+            return colours
+        background = 0 if flat and not on_white and min(flat[0][1]) > 127 else 255  # type: ignore[arg-type]
+        pixels = np.array(colours)
+        for row, alpha in zip(pixels, np.asarray(image)[..., 3:], strict=True):  # by rows, as floats are large
+            row[:] = alpha / 255 * row + (1 - alpha / 255) * background
+        return Image.fromarray(pixels)
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """32-bit formats state no range, so it is the smallest usual one that holds their values."""
+    pixels = np.asarray(image)
+    highest = 2**16 - 1 if image.mode.startswith("I;16") else np.nanmax(pixels)
+    scale = 255 if image.mode == "F" and highest <= 1 else 1 if highest < 256 else 256 / max(2**16, highest + 1)
+    return Image.fromarray(np.nan_to_num(pixels * np.float32(scale) + (scale == 255) / 2).clip(0, 255).astype(np.uint8))
 
 
 def _orientation(image: Image.Image) -> int:
@@ -64,12 +64,18 @@ def _orientation(image: Image.Image) -> int:
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         # Given a path, Pillow maps the file, and then scrambles a TIFF that records a rotation.
-        with path.open("rb") as file, Image.open(file) as image:
+        with path.open("rb") as file:
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                image = Image.open(file)
+            if image.width * image.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
             yield image
     except FileNotFoundError:
         raise MediaError(f"{path} does not exist.") from None
     except UnidentifiedImageError:
         cause = "the file is empty" if path.stat().st_size == 0 else "it is not a picture that Pillow knows"
         raise MediaError(f"cannot read {path}: {cause}.") from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError:
+        raise MediaError(f"cannot read {path}: it is past the limit of {MOST_PIXELS:,} pixels.") from None
+    except (OSError, SyntaxError, ValueError) as error:
         raise MediaError(f"cannot read {path}: {error}.") from None

@@ -3,6 +3,7 @@
 import errno
 import multiprocessing
 import os
+import shutil
 import socket
 import sys
 import threading
@@ -30,6 +31,7 @@ OUT_OF_MEMORY = (
 
 _FIRST_PARENT = os.getppid()
 _job_is_over = threading.Event()
+scratch_folders: list[Path] = []  # a rank that another's error ends never leaves its `with` blocks
 
 
 class Meeting(NamedTuple):
@@ -119,6 +121,8 @@ def _fail(message: str) -> NoReturn:
         _print_failure(message)
     for worker in multiprocessing.active_children():
         worker.kill()
+    for folder in scratch_folders:
+        shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)  # an orderly exit would wait for collectives that can never finish
 
 
@@ -126,7 +130,7 @@ def _print_failure(message: str) -> None:
     record_outcome("failed")
     with suppress(OSError):  # the log may be on the disk that is full
         sys.stdout.flush()
-        print(message, file=sys.stderr, flush=True)
+        print("\n" * sys.stderr.isatty() + message, file=sys.stderr, flush=True)  # a progress bar may hold the line
 
 
 def _watch_for_failure() -> None:

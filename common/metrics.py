@@ -1,40 +1,29 @@
 """Where a step's numbers go: metrics.jsonl, the console, trackers and curves.png."""
 
 import dataclasses
-import importlib.util
 import json
 import math
+import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from common.errors import UserError
+from tqdm import tqdm
+
 from common.files import write_text
 from common.flags import CommonFlags
+from common.progress import say
 from common.world import World
 
-CONSOLE_FORMATS = {
-    "reward": ".3f",
-    "completion_length": ".1f",
-    "kl": ".4f",
-    "loss": ".4f",
-    "text_loss": ".4f",
-    "image_loss": ".4f",
-    "generation_loss": ".4f",
-    "retrieval_loss": ".4f",
-    "grad_norm": ".3g",
-    "lr": ".2e",
-    "tokens_per_s": ",.0f",
-    "mfu": ".1%",
-}
+# A key's ending gives its format, so that a copied script's `my_loss` shows too. Keys with a slash stay in the file.
+CONSOLE_FORMATS = {"reward": ".3f", "_length": ".1f", "kl": ".4f", "loss": ".4f", "grad_norm": ".3g", "lr": ".2e"}
+CONSOLE_FORMATS |= {"tokens_per_s": ",.0f", "mfu": ".1%"}
+LINES_ON_A_TERMINAL = 20  # in a whole run, besides validations and the bar
+BAR = "{percentage:3.0f}% |{bar}| step {n_fmt}/{total_fmt}  {desc}"
 CURVES = ("grad_norm", "lr", "tokens_per_s")
-
-
-def check_trackers(cfg: CommonFlags) -> None:
-    for tracker in cfg.report_to:
-        if tracker != "none" and importlib.util.find_spec(tracker) is None:
-            raise UserError(f"--report-to {tracker} needs that package: pip install {tracker}")
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -46,19 +35,38 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return rows
 
 
+class _TimeLeft:
+    """From the pace since this job's first step, which compiles. Validations and saves are part of that pace."""
+
+    def __init__(self, steps: range) -> None:
+        self.steps, self.started = steps, time.monotonic()
+
+    def after(self, step: int) -> list[str]:
+        if step == self.steps.start:
+            self.started = time.monotonic()
+            return []
+        seconds = (time.monotonic() - self.started) * (self.steps.stop - 1 - step) / (step - self.steps.start)
+        return [f"{timedelta(seconds=round(seconds))} left"]
+
+
 class Metrics:
     """Rank 0 writes; on the other ranks every method does nothing."""
 
     def __init__(self, folder: Path, cfg: CommonFlags, steps: range, world: World, run_id: str | None = None) -> None:
         """`steps` are those still to do. Their rows, left by a job that was killed, are dropped."""
         self.folder, self.total_steps, self.is_main = folder, steps.stop - 1, world.is_main
-        self.log_every = cfg.log_every
+        self.log_every, self.time_left = cfg.log_every, _TimeLeft(steps)
+        self.bar: tqdm | None = None
         self.tensorboard: Any = None
         self.wandb: Any = None
         if not self.is_main:
             return
         kept = [row for row in read_metrics(folder) if row["step"] < steps.start]
         write_text(folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in kept))
+        if sys.stdout.isatty() and steps:
+            self.log_every = max(self.log_every, self.total_steps // LINES_ON_A_TERMINAL)
+            options: Any = {"file": sys.stdout, "dynamic_ncols": True, "leave": False, "miniters": 1}
+            self.bar = tqdm(total=self.total_steps, initial=steps.start - 1, bar_format=BAR, **options)
         if "tensorboard" in cfg.report_to:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -76,17 +84,28 @@ class Metrics:
         not_json = {key: None for key, value in numbers.items() if not math.isfinite(value)}
         with (self.folder / "metrics.jsonl").open("a") as file:
             file.write(json.dumps({"step": step, **values, **not_json}) + "\n")
-        formats = CONSOLE_FORMATS | {key: ".4f" for key in numbers if key.startswith("val_") and "/" not in key}
-        shown = [f"{key} {numbers[key]:{spec}}" for key, spec in formats.items() if key in numbers]
-        if step % self.log_every == 0 or step == self.total_steps or "loss" not in values:
-            print(f"step {step}/{self.total_steps}", *shown, sep="  ", flush=True)
+        self._show(step, numbers)
         if self.tensorboard:
             for key, value in numbers.items():
                 self.tensorboard.add_scalar(key, value, step)
         if self.wandb:
             self.wandb.log(numbers, step=step)
 
+    def _show(self, step: int, numbers: Mapping[str, float]) -> None:
+        formats = {key: spec for end, spec in CONSOLE_FORMATS.items() for key in numbers if key.endswith(end)}
+        formats |= {key: ".4f" for key in numbers if key.startswith("val_")}
+        shown = [f"{key} {numbers[key]:{spec}}" for key, spec in formats.items() if "/" not in key]
+        is_step = "loss" in numbers
+        time_left = self.time_left.after(step) if is_step else []
+        if self.bar is not None and is_step:
+            self.bar.set_description_str("  ".join([*time_left, *shown[:1]]), refresh=False)
+            self.bar.update()
+        if step % self.log_every == 0 or step == self.total_steps or not is_step:
+            say("  ".join([f"step {step}/{self.total_steps}", *shown, *time_left]))
+
     def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
         if self.tensorboard:
             self.tensorboard.close()
         if self.wandb:

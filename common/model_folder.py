@@ -15,7 +15,7 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.files import write_json
-from common.records import read_json_object
+from common.text_files import read_json_object
 
 INDEX = "model.safetensors.index.json"
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}

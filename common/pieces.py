@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from common.errors import UserError
 from common.files import flush_to_disk, write_bytes
 from common.lock import lock_folder, require_shared
+from common.progress import progress
 from common.world import World
 
 
@@ -40,10 +39,10 @@ class Pieces:
 
     def with_progress(self, label: str) -> Iterator[range]:
         """This rank's pieces. The bar shows rank 0's share."""
-        with tqdm(desc=label, total=sum(map(len, self.mine)), disable=not self.world.is_main) as progress:
+        with progress(None, label, sum(map(len, self.mine)), self.world.is_main) as bar:
             for piece in self.mine:
                 yield piece
-                progress.update(len(piece))
+                bar.update(len(piece))
 
     def save(self, piece: range, content: bytes) -> None:
         write_bytes(self._file(piece), content)

@@ -1,21 +1,14 @@
-"""Reading the user's JSON and JSON Lines files, as people really save them."""
+"""The user's JSON or JSON Lines file, read a record at a time. Only where each one lies is kept in memory."""
 
-import codecs
-import json
-import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.errors import UserError
-
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-GAP = re.compile(r"[\s\ufeff]*")  # files joined by `cat` keep their byte-order marks
+from common.errors import BadData, UserError, describe_bad
+from common.files import file_fingerprint
+from common.record_spans import Spans, find_spans
+from common.text_files import NOT_UNICODE, parse_json
+from common.world import World
 
 
 class Record(NamedTuple):
@@ -23,64 +16,45 @@ class Record(NamedTuple):
     value: Any
 
 
-def read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}.") from None
-    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+class IndexedRecords:
+    """With a `world`, making one is a collective, in which only rank 0 goes through the file."""
+
+    def __init__(self, path: Path, world: World | None = None) -> None:
+        def index() -> tuple[Spans, str] | BadData:
+            try:
+                return find_spans(path), file_fingerprint(path)
+            except BadData as error:  # for every rank to raise
+                return error
+
+        if isinstance(found := world.on_main(index) if world else index(), BadData):
+            raise found
+        self.path, (self._spans, self.fingerprint) = path, found
+
+    def __len__(self) -> int:
+        return len(self._spans.starts)
+
+    def place(self, record: int) -> str:
+        return f"{self.path}, record {record} (line {self._spans.lines[record]})"
+
+    def value(self, record: int) -> Any:
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(self._spans.starts[record])
+            content = file.read(self._spans.sizes[record])
+        try:
+            text = content.decode(self._spans.encoding)
+        except UnicodeDecodeError:
+            raise UserError(NOT_UNICODE) from None
+        return parse_json(text.removeprefix("\ufeff").rstrip(), self._spans.lines[record])
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
-    """A settings file: one JSON object."""
-    text = read_text(path)
-    value, end = _decode(path, text, _skip_gap(text, 0))
-    if not isinstance(value, dict) or _skip_gap(text, end) < len(text):
-        raise UserError(f"{path} must hold one JSON object.")
-    return value
-
-
-def read_records(path: Path) -> list[Record]:
-    """The records of a JSON list or of JSON Lines. The content tells which, not the file's name."""
-    text = read_text(path)
-    records: list[Record] = []
-    line, counted_to = 1, 0
-    in_list = False
-    position = _skip_gap(text, 0)
-    while position < len(text):
-        if text[position] == ("]" if in_list else "["):
-            in_list = not in_list
-            position = _skip_gap(text, position + 1)
-            continue
-        line, counted_to = line + text.count("\n", counted_to, position), position
-        value, position = _decode(path, text, position)
-        records.append(Record(f"{path}, record {len(records)} (line {line})", value))
-        position = _skip_gap(text, position)
-        if text.startswith(",", position):
-            position = _skip_gap(text, position + 1)
-    if in_list:
-        raise UserError(f"{path}: the list has no closing bracket. Was the file cut short?")
-    if not records:
-        raise UserError(f"{path} holds no records.")
+def read_records(path: Path, parse: Callable[[Any], Any] = lambda value: value) -> list[Record]:
+    """All at once, each through `parse`, which may refuse it with a UserError."""
+    file, records, problems = IndexedRecords(path), [], []
+    for number in range(len(file)):
+        try:
+            records.append(Record(file.place(number), parse(file.value(number))))
+        except UserError as error:
+            problems.append(f"{file.place(number)}: {error}")
+    if problems:
+        raise BadData(describe_bad(problems, len(file)))
     return records
-
-
-def _skip_gap(text: str, position: int) -> int:
-    gap = GAP.match(text, position)
-    assert gap is not None
-    return gap.end()
-
-
-def _decode(path: Path, text: str, position: int) -> tuple[Any, int]:
-    try:
-        return json.JSONDecoder().raw_decode(text, position)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}, column {error.colno}: bad JSON ({error.msg}).") from None
-    except (RecursionError, ValueError):
-        line = text.count("\n", 0, position) + 1
-        raise UserError(f"{path}, line {line}: the record is nested too deeply or holds a huge number.") from None

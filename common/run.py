@@ -13,16 +13,16 @@ from common.checkpoint_folder import MODEL, Checkpoint, newest_whole, open_check
 from common.errors import MediaError, UserError
 from common.faults import BadSteps
 from common.flags import CommonFlags
-from common.job import record_outcome
+from common.job import record_outcome, scratch_folders
 from common.loader import Samples
 from common.lock import lock_folder, require_shared
 from common.order import SampleOrder, count_steps, make_order
 from common.run_folder import check_save_folder, describe_run, earlier_flags, has_finished, mark_finished, record_run
+from common.stopping import Interruption
 from common.world import World
 
 Flags = TypeVar("Flags", bound=CommonFlags)
 
-PLANNED_STOPS = ("--stop-after", "the end of --replay")  # after which a scheduler must not requeue the job
 REHEARSAL_STEPS = 3  # the first compiles; the last is timed
 TOKENS_TO_HIDE_COMMUNICATION = 4096  # per rank and step; a rule of thumb for 8 GPUs on NVLink
 
@@ -65,7 +65,7 @@ class Run:
     def pause(self, step: int, reason: str) -> None:
         """Call this once the step's checkpoint is whole."""
         self.world.print(f"Stopped after step {step} on {reason}. The same command resumes from there.")
-        self.world.on_main(lambda: record_outcome("finished" if reason in PLANNED_STOPS else "interrupted"))
+        self.world.on_main(lambda: record_outcome("interrupted" if isinstance(reason, Interruption) else "finished"))
 
     def finish(self) -> None:
         self.world.on_main(lambda: mark_finished(self.folder))
@@ -100,6 +100,7 @@ def checked_save_folder(cfg: Flags, world: World) -> Iterator[Flags]:
         scratch = Path(world.on_main(lambda: tempfile.mkdtemp(prefix=".dry-run-", dir=parent)))
     except OSError as error:
         raise UserError(f"cannot write in {parent}: {error.strerror}. Choose another --save.") from None
+    scratch_folders.append(scratch)
     try:
         unwanted = {"resume_from": None, "stop_after": None, "time_limit": None, "report_to": ()}
         yield replace(cfg, save=scratch, save_every=0, save_minutes=0, eval_every=0, **unwanted)  # type: ignore[arg-type]

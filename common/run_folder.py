@@ -1,7 +1,6 @@
 """The run folder's record: what was run, on what, and whether it finished."""
 
 import dataclasses
-import hashlib
 import json
 import platform
 import shutil
@@ -15,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UserError, list_problems
-from common.files import make_folder, write_json
+from common.files import file_fingerprint, make_folder, write_json
 from common.flags import CommonFlags, flag_name
-from common.records import read_json_object
+from common.text_files import read_json_object
 
 FORMAT = "plainloop-run"
 FORMAT_VERSION = 1
@@ -61,11 +60,6 @@ def make_demo_folder(folder: Path, fill: Callable[[Path], None]) -> Path:
             if not (folder / DEMO_MARK).exists():  # a second job may have been quicker
                 Path(scratch, "demo").rename(folder / "demo")
     return folder / "demo"
-
-
-def file_fingerprint(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def describe_run(cfg: CommonFlags, fingerprints: Mapping[str, str]) -> dict[str, Any]:

@@ -1,80 +1,103 @@
 """A first pass over all records, shared among ranks and workers and kept on disk in pieces."""
 
-import hashlib
 import json
 import math
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tqdm import tqdm
-
-from common.files import write_text
+from common.errors import UserError
+from common.files import digest, file_fingerprint, file_stamp, write_text
 from common.flags import CommonFlags
+from common.progress import progress
 from common.workers import in_workers
 from common.world import World
 
 RECORDS_PER_PIECE = 256
+SHARED_READERS = ("images", "limits", "media_paths", "records", "text_files", "vocabulary")
+
+
+class Scanned(NamedTuple):
+    results: list[Any]  # None for a bad record
+    problems: dict[int, str]  # by record
 
 
 def scan(
-    name: str,
+    path: Path,
     count: int,
     measure: Callable[[int], Any],
-    media_of: Callable[[int], Iterable[Path]],
     key: Any,
     cfg: CommonFlags,
     world: World,
+    media_of: Callable[[int], Iterable[Path]] = lambda record: (),
     thorough: bool = False,
-) -> list[Any]:
-    """`measure` of every record, as JSON values, on every rank. A collective.
+) -> Scanned:
+    """`measure` of every record, as JSON values, on every rank. A UserError marks its record as bad. A collective.
 
     `key` holds all that the results depend on, media aside: a piece is redone when the size or
     time of one of its files changes. A `thorough` scan, which decodes, serves a quick one too.
     """
-    folder = cache_root(cfg) / digest(key)
+    folder, roots = cache_root(cfg) / digest(key), digest([Path.cwd(), path, cfg.data_dir])
 
-    def scan_piece(piece: int) -> tuple[list[Any], str | None]:
+    def scan_piece(piece: int) -> tuple[dict[str, Any], str | None]:
         records = range(piece * RECORDS_PER_PIECE, min((piece + 1) * RECORDS_PER_PIECE, count))
-        stamp = digest([file_stamp(path) for record in records for path in media_of(record)])
-        file = folder / f"{piece}.json"
-        try:
+        file, kept = folder / f"{piece}.json", {}
+        with suppress(OSError, ValueError):
             kept = json.loads(file.read_text())
-            if kept["stamp"] == stamp and (kept["thorough"] or not thorough):
-                return kept["results"], None
-        except (OSError, ValueError, KeyError):
-            pass
-        results = [measure(record) for record in records]
+        serves = kept.get("thorough") in (True, thorough)
+        # Finding the records' files means parsing them, which is most of a scan.
+        if serves and kept["roots"] == roots and kept["has_all"] and kept["stamp"] == _stamp(kept["media"]):
+            return kept["found"], None
+        media = [str(one.absolute()) for record in records for one in _unless_bad(media_of, record)]
+        if serves and kept["stamp"] == _stamp(media):
+            return kept["found"], None
+
+        kept = {"roots": roots, "media": media, "has_all": all(map(os.path.exists, media)), "stamp": _stamp(media)}
+        found: dict[str, list[Any]] = {"results": [], "problems": []}
+        for record in records:
+            try:
+                found["results"].append(measure(record))
+            except UserError as error:
+                found["results"].append(None)
+                found["problems"].append([record, str(error)])
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            write_text(file, json.dumps({"stamp": stamp, "thorough": thorough, "results": results}))
+            write_text(file, json.dumps(kept | {"thorough": thorough, "found": found}))
         except OSError as error:
-            return results, error.strerror
-        return results, None
+            return found, error.strerror
+        return found, None
 
     pieces = range(math.ceil(count / RECORDS_PER_PIECE))
     mine = pieces[world.rank :: world.size]
     scanned = in_workers(scan_piece, mine, cfg.num_workers if len(mine) > 1 else 0)
-    progress = tqdm(scanned, f"Scanning {name}", len(mine), delay=2, mininterval=1, disable=not world.is_main)
-    shares = world.gather(list(progress))
+    shares = world.gather(list(progress(scanned, f"Scanning {path.name}", len(mine), world.is_main)))
     in_order = [shares[piece % world.size][piece // world.size] for piece in pieces]
     if failure := next((failure for _, failure in in_order if failure), None):
-        world.print(f"The scan of {name} is not cached in {folder} ({failure}). Choose another --cache-dir.")
-    return [result for results, _ in in_order for result in results]
+        world.print(f"The scan of {path.name} is not cached in {folder} ({failure}). Choose another --cache-dir.")
+    results, problems = ([one for found, _ in in_order for one in found[part]] for part in ("results", "problems"))
+    return Scanned(results, dict(problems))
+
+
+def code_fingerprint(recipe_file: str) -> str:
+    """For a scan's key: the recipe that this file is in and the readers that it uses, since people edit them."""
+    shared = [Path(__file__).with_name(f"{name}.py") for name in (*SHARED_READERS, "scan")]
+    files = [*sorted(Path(recipe_file).parent.rglob("*.py")), *shared]
+    return digest([version("transformers"), *map(file_fingerprint, files)])
 
 
 def cache_root(cfg: CommonFlags) -> Path:
     return cfg.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "plainloop"
 
 
-def file_stamp(path: Path) -> tuple[Any, ...]:
+def _unless_bad(media_of: Callable[[int], Iterable[Path]], record: int) -> Iterable[Path]:
     try:
-        status = path.stat()
-    except OSError:
-        return (str(path.absolute()),)
-    return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_mode
+        return media_of(record)
+    except UserError:
+        return ()
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+def _stamp(media: list[str]) -> str:
+    return digest(list(map(file_stamp, media)))

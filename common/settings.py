@@ -1,24 +1,17 @@
 """Reading another project's JSON settings, so that each complaint names the file and the key."""
 
-import difflib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from common.errors import UserError
+from common.errors import UserError, suggestion
 from common.flags import BOOLEAN_WORDS
-from common.records import read_json_object
+from common.text_files import read_json_object
 
 REQUIRED: Any = object()
 KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text in quotes"}
 KINDS |= {list: "a list", dict: "an object"}
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    by_lower_case = {one.lower(): one for one in known}
-    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.75)
-    return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
 
 
 class Settings:
@@ -77,7 +70,7 @@ class Settings:
 
     def file(self, key: str, default: Any = REQUIRED) -> Any:
         value = self.get(key, str, default)
-        return Path(value.replace("\\", "/")).expanduser() if isinstance(value, str) else value
+        return Path(value.strip().replace("\\", "/")).expanduser() if isinstance(value, str) else value
 
     def ignore(self, *keys: str) -> None:
         self._known.update(keys)
@@ -89,3 +82,11 @@ class Settings:
                 self.refuse(key, f"is not a setting that we know.{suggestion(key, self._known)}")
         for section in self._sections:
             section.refuse_unknown_keys()
+
+    def refuse_mistyped_keys(self) -> None:
+        """For a file that holds other programs' keys too: only one that is nearly a key that we missed."""
+        for key in self.values:
+            if key not in self._known and (hint := suggestion(key, self._known - self.values.keys(), likeness=0.87)):
+                self.refuse(key, f"is not a setting that we know.{hint}")
+        for section in self._sections:
+            section.refuse_mistyped_keys()

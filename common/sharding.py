@@ -118,11 +118,3 @@ def local_rows(parameter: Tensor) -> tuple[Tensor, int]:
     rows_per_rank = -(-len(parameter) // mesh.size(mesh.ndim - 1))  # as torch.chunk cuts
     with torch.no_grad():
         return parameter.to_local().detach(), rows_per_rank * mesh.get_local_rank("shard")
-
-
-def describe_memory(model: nn.Module, dtype: torch.dtype, ranks: int) -> str:
-    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
-    gib = (trained * 16 + frozen * dtype.itemsize) / 2**30  # a weight, its gradient and two moments
-    sizes = ", ".join(f"{gib / count:.3g} GiB on {count}" for count in sorted({1, 8, 16, ranks}))
-    return f"Weights, gradients and optimizer per device, without activations: {sizes}."

@@ -12,6 +12,10 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 STARTED = time.monotonic()
 
 
+class Interruption(str):
+    """A reason to stop that the user did not plan, after which a scheduler should requeue the job."""
+
+
 class StopRequests:
     """From its making on, a signal only leaves a note. A second Ctrl-C ends the process at once."""
 
@@ -30,7 +34,7 @@ class StopRequests:
         mine = self._own_reason()
         if not self.world.sum(mine is not None):
             return None
-        return next(reason for reason in self.world.gather(mine) if reason)
+        return Interruption(next(reason for reason in self.world.gather(mine) if reason))
 
     def _own_reason(self) -> str | None:
         if self.signal:

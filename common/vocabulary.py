@@ -11,8 +11,9 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from common.errors import UserError
+from common.limits import as_text
 from common.model_folder import TOKENIZER_FILES
-from common.records import read_json_object
+from common.text_files import read_json_object
 
 
 class Vocabulary:
@@ -56,7 +57,7 @@ class Vocabulary:
 
     def fill(self, parts: Iterable[str]) -> list[int]:
         """Template, user's text, template, ...: in the user's text, a special token's spelling stays text."""
-        parts = list(parts)
+        parts = [as_text(text, "the text") if number % 2 else text for number, text in enumerate(parts)]
         if not any(self._special.search(text) for text in parts[1::2]):
             return self.encode("".join(parts))
         ids = []

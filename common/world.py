@@ -15,6 +15,7 @@ import torch.distributed as dist
 from common import npu
 from common.errors import UserError
 from common.job import meet, stop_watching
+from common.progress import say
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ class World:
 
     def print(self, message: str) -> None:
         if self.is_main:
-            print(message, flush=True)
+            say(message)
 
     def barrier(self) -> None:
         dist.barrier(self.host_group)

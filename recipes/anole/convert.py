@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from common.command_line import parse_flags
 from common.errors import exit_on_user_error
 from common.export import check_export_folder, staged
-from common.flags import parse_flags
-from recipes.anole.layouts import find_source, write_hub, write_record
+from recipes.anole.layouts import find_source, record_row_format, write_hub
 from recipes.anole.meta_layout import write_meta
 
 
@@ -33,7 +33,7 @@ def main(cfg: Config) -> None:
     layout = cfg.to or ("meta" if source.layout == "hub" else "hub")
     with staged(cfg.save) as staging:
         (write_meta if layout == "meta" else write_hub)(source, staging)
-        write_record(staging, source.row_format)
+        record_row_format(staging, source.row_format)
     if not source.has_decoder:
         print("warning: this model has no VQGAN decoder, so it cannot draw. Give --vqgan to add one.")
     print(f"The model is in {cfg.save}, in the {layout} layout.")

@@ -1,18 +1,16 @@
 """A token file, checked once and then read a row at a time."""
 
-import inspect
 from array import array
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
-import numpy as np
-
-from common.errors import UserError, list_problems
+from common.describing import describe_lengths
+from common.errors import all_problems_at_once, bad_records
 from common.faults import BadSamples
 from common.flags import CommonFlags
-from common.indexed_records import IndexedRecords
-from common.run_folder import file_fingerprint
-from common.scan import scan
+from common.records import IndexedRecords
+from common.scan import code_fingerprint, scan
 from common.world import World
 from recipes.anole.rows import Batch, Row, RowMaker
 
@@ -23,11 +21,11 @@ class TokenData:
     def __init__(self, path: Path, maker: RowMaker, cfg: CommonFlags, world: World) -> None:
         self.path, self.maker, self.records = path, maker, IndexedRecords(path, world)
         self.fingerprint, v = self.records.fingerprint, maker.vocabulary
-        key = [self.fingerprint, file_fingerprint(Path(inspect.getfile(RowMaker)))]  # people edit the code
+        key = [self.fingerprint, code_fingerprint(__file__)]
         key += [str([v.size, v.first_code, v.boi, v.codes_per_image, *list(vars(maker).values())[1:]])]
-        measured = scan(path.name, len(self.records), self._measure, lambda record: (), key, cfg, world)
-        if problems := [f"{self.place(n)}: {one}" for n, one in enumerate(measured) if isinstance(one, str)]:
-            raise UserError(list_problems(f"{len(problems)} of {len(measured)} records are bad:", problems))
+        measured, problems = scan(path, len(self.records), lambda record: len(self.load(record).ids), key, cfg, world)
+        if problems:
+            raise bad_records(problems, self.place, len(self.records))
         self.lengths = array("i", measured)
         self.bad = BadSamples(len(measured), cfg)  # stays empty: token files name no media
 
@@ -41,10 +39,8 @@ class TokenData:
         return self.maker.pack(loaded)
 
     def describe(self) -> str:
-        shortest, median, longest = np.percentile(self.lengths, [0, 50, 100])
         return (
-            f"{self.path}: {len(self.lengths):,} rows, {sum(self.lengths):,} tokens. "
-            f"Lengths: {shortest:.0f} to {longest:.0f}, median {median:.0f}."
+            f"{self.path}: {len(self.lengths):,} rows, {sum(self.lengths):,} tokens. {describe_lengths(self.lengths)}"
         )
 
     def show_sample(self) -> str:
@@ -60,9 +56,16 @@ class TokenData:
             text += f"[[{shown}]]" if is_target else shown
         return f"{self.place(0)}, with its targets in [[brackets]]:\n{text}"
 
-    def _measure(self, record: int) -> int | str:
-        """The row's length, or what is wrong with it."""
-        try:
-            return len(self.load(record).ids)
-        except UserError as error:
-            return str(error)
+
+def open_data(cfg: CommonFlags, maker: RowMaker, world: World) -> tuple[TokenData, TokenData | None]:
+    """Training and validation rows. A collective."""
+
+    def open_file(path: Path) -> TokenData:
+        data = TokenData(path, maker, cfg, world)
+        world.print(data.describe())
+        return data
+
+    with all_problems_at_once() as attempt:
+        train_data = attempt(lambda: open_file(cfg.data_path))
+        val_data = attempt(partial(open_file, cfg.val_path)) if cfg.val_path else None
+    return train_data, val_data

@@ -9,11 +9,11 @@ from typing import TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import trange
 from transformers import ChameleonVQVAEConfig
 
 from common.files import write_json
 from common.flags import CommonFlags
+from common.progress import progress
 from common.run_folder import make_demo_folder
 from common.world import pick_device
 from recipes.anole import shapes
@@ -98,7 +98,7 @@ def _train_vqgan(pixels: Tensor) -> Vqgan:
     vqgan, steps = Vqgan(ChameleonVQVAEConfig(**VQGAN)), PLAIN_STEPS + QUANTISED_STEPS
     optimizer = torch.optim.AdamW(vqgan.parameters(), lr=2e-3, weight_decay=0, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, steps)
-    for step in trange(steps, desc="Training the VQGAN", mininterval=5):
+    for step in progress(range(steps), "Training the VQGAN", steps):
         if step == PLAIN_STEPS:
             _fit_codebook(vqgan, pixels[:400])
         batch = pixels[torch.randint(len(pixels), (16,))]

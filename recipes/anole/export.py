@@ -10,9 +10,9 @@ import tyro
 
 from common.checkpoint_folder import open_checkpoint
 from common.checkpoints import read_weights
+from common.command_line import parse_flags
 from common.errors import exit_on_user_error
 from common.export import check_export_folder
-from common.flags import parse_flags
 from common.lora import lora_flags
 from common.weights import match_layout
 from recipes.anole.layouts import export_anole, find_source

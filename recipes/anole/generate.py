@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from tqdm import tqdm
 
+from common.command_line import parse_flags
 from common.errors import UserError, exit_on_user_error
 from common.files import make_folder
-from common.flags import Precision, compute_dtype, parse_flags
+from common.flags import Precision, compute_dtype
+from common.media_paths import media_folders
+from common.progress import progress, say
 from common.records import read_records
 from common.weights import load_unsharded
 from common.world import pick_device
@@ -30,6 +32,7 @@ from recipes.anole.vqgan import load_vqgan, read_pixels
 
 @dataclass(kw_only=True)
 class Config(Sampling):
+    # --- What to generate
     load: str
     """A run folder, a model folder or a hub id."""
     output: Path
@@ -74,7 +77,7 @@ def read_requests(cfg: Config) -> list[list[Segment]]:
     if cfg.input is None:
         return [[caption] for caption in read_captions(cfg.prompt)]
     listed = [record.value for record in read_records(cfg.input)]
-    return [parse_segments(listed, str(cfg.input), [cfg.input.parent, Path()])]
+    return [parse_segments(listed, str(cfg.input), media_folders(cfg.input, None))]
 
 
 def main(cfg: Config) -> None:
@@ -99,7 +102,8 @@ def main(cfg: Config) -> None:
 
     make_folder(cfg.output, "--output")
     generator = Generator(load_model(source, device, cfg.precision), cfg)
-    for start in tqdm(range(0, len(prompts), cfg.batch_size), desc="Generating", unit=" batches", delay=2):
+    starts = range(0, len(prompts), cfg.batch_size)
+    for start in progress(starts, "Generating", len(starts)):
         some = prompts[start : start + cfg.batch_size]
         seeds = range(cfg.seed + start, cfg.seed + start + len(some))
         try:
@@ -116,7 +120,7 @@ def main(cfg: Config) -> None:
                     name = f"{number}.png" if for_image else f"{number}-{drawn}.png"
                     vqgan.draw(piece).save(cfg.output / name)
                     segments_out.append({"type": "image", "content": name})
-                tqdm.write(piece if isinstance(piece, str) else str(cfg.output / name))
+                say(piece if isinstance(piece, str) else str(cfg.output / name))
             with (cfg.output / "results.jsonl").open("a") as file:
                 result = {"seed": cfg.seed + number, "segments": segments_out, "prompt_ids": prompt, "output_ids": ids}
                 file.write(json.dumps(result) + "\n")

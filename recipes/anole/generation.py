@@ -16,13 +16,17 @@ from recipes.anole.vocabulary import Vocabulary
 
 @dataclass
 class Sampling:
+    # --- Sampling
     text_scale: float = 3.0
     """Guidance towards the whole context."""
     image_scale: float = 1.2
     """Guidance towards earlier pictures."""
     image_temperature: float = 0.7
+    """Divides the logits of a picture's codes."""
     text_temperature: float = 1.0
+    """Divides the logits of text."""
     top_p: float = 0.9
+    """Sample among the likeliest tokens that reach this probability."""
     repetition_penalty: float = 1.2
     """For text, on every id so far."""
     greedy: bool = False

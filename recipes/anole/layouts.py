@@ -7,18 +7,17 @@ from torch import Tensor, nn
 
 from common.errors import UserError
 from common.export import TrainedWeights, changed_keys, changed_weights, copy_companions, staged
+from common.export_record import read_record, write_record
 from common.files import write_json
 from common.hub import find_folder, find_folder_once
 from common.model_folder import INDEX, ModelFolder, StoredTensor, create_shards, write_tensor
-from common.records import read_json_object
+from common.text_files import read_json_object
 from common.weight_files import read_weight_file
 from common.weights import Layout
 from common.world import World
 from recipes.anole.meta_layout import VQGAN_SETTING_NAMES, is_meta_folder, read_meta, read_vqgan
 from recipes.anole.source import IMAGE_ROWS, QK_NORM, SHARED, VQGAN, RowFormat, Source
 from recipes.anole.vocabulary import BOS, EOS, EOT, PAD
-
-RECORD, RECORD_VERSION = "plainloop.json", 1
 
 
 def find_source(load: str, vqgan: str | None = None, world: World | None = None) -> Source:
@@ -39,11 +38,7 @@ def open_source(path: Path, vqgan: Path | None = None) -> Source:
     source = read_meta(path) if is_meta_folder(path) else _read_hub_or_fork(path)
     if source.config.get("swin_norm") or source.config.get("model_parallel_size", 1) != 1:
         raise UserError(f"{path} sets swin_norm or model_parallel_size, as Chameleon-30B does. Only 7B's form works.")
-    if (path / RECORD).is_file():
-        record = read_json_object(path / RECORD)
-        if record.get("format_version", 0) > RECORD_VERSION:
-            raise UserError(f"{path} was written by a newer plainloop. Upgrade to use it.")
-        source.row_format = record.get("row_format")
+    source.row_format = read_record(path, "anole").get("row_format")
     if vqgan is not None:
         if (vqgan / "vqgan.yaml").is_file():
             source.config["vq_config"], tensors = read_vqgan(vqgan)
@@ -83,7 +78,7 @@ def export_anole(
     """In the hub layout, with the VQGAN's decoder. `model` itself needs no weights."""
     with staged(folder) as staging:
         places = write_hub(source, staging, left_empty=changed_keys(model, layout))
-        write_record(staging, row_format)
+        record_row_format(staging, row_format)
         for name, whole in changed_weights(model, trained, source, layout, staging):
             key = layout[name][0].keys[0]
             if key == IMAGE_ROWS:
@@ -124,9 +119,9 @@ def write_hub(source: Source, folder: Path, left_empty: Container[str] = ()) -> 
     return places
 
 
-def write_record(folder: Path, row_format: RowFormat | None) -> None:
+def record_row_format(folder: Path, row_format: RowFormat | None) -> None:
     if row_format is not None:
-        write_json(folder / RECORD, {"format_version": RECORD_VERSION, "row_format": row_format})
+        write_record(folder, "anole", {"row_format": row_format})
 
 
 def _with_image_rows(source: Source, rows: Tensor) -> Tensor:

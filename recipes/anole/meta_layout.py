@@ -13,7 +13,7 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.files import write_json
-from common.records import read_json_object, read_text
+from common.text_files import read_json_object, read_text
 from common.weight_files import read_first
 from recipes.anole.source import QK_NORM, QK_PROJECTION, SHARED, VQGAN, Source, hub_order
 from recipes.anole.vocabulary import BOS

@@ -86,6 +86,9 @@ class Anole(nn.Module):
         hidden = self.model.embed_tokens(ids[None])  # (1, tokens, width)
         return hidden, self.model.rotary_emb(hidden, positions[None])
 
+    def part_of(self, name: str) -> str:
+        return "image_head" if name == "image_rows" else "llm"
+
     def stored_as(self, name: str, shape: Size) -> Stored:
         is_shared = QK_NORM.search(name) and len(shape) == 1
         return Stored([IMAGE_ROWS if name == "image_rows" else name + SHARED if is_shared else name])

@@ -7,8 +7,8 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 from common.errors import UserError
-from common.records import read_text
 from common.sharding import gathered
+from common.text_files import read_text
 from common.world import World
 from recipes.anole.generation import Generator, Sampling, frame_prompt
 from recipes.anole.model import Anole

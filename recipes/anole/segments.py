@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UserError
-from common.images import find_media
+from common.limits import MOST_PARTS, require_at_most
+from common.media_paths import find_media
 from recipes.anole.vocabulary import Vocabulary
 
 Segment = str | Path  # text, or a picture's file
@@ -17,6 +18,7 @@ def parse_segments(value: Any, what: str, media_folders: list[Path]) -> list[Seg
         return [value]
     if not isinstance(value, list):
         raise UserError(f"{what} must be text in quotes, or a list of segments.")
+    require_at_most(MOST_PARTS, len(value), "segments", what)
     segments: list[Segment] = []
     for index, segment in enumerate(value):
         kind, content = (segment.get(key) if isinstance(segment, dict) else None for key in ("type", "content"))

@@ -16,13 +16,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from common.errors import MediaError, UserError, list_problems
-from common.flags import parse_flags
-from common.indexed_records import IndexedRecords
+from common.command_line import parse_flags
+from common.errors import MediaError, UserError, bad_records, list_problems
 from common.job import errors_end_the_job
+from common.limits import as_text
+from common.media_paths import media_folders
 from common.pieces import Pieces, require_new
+from common.progress import say
+from common.records import IndexedRecords
 from common.workers import in_workers
 from common.world import World, join_world
 from recipes.anole.layouts import find_source
@@ -50,29 +52,28 @@ class Config:
     """Processes per rank that decode pictures, at most one per core."""
 
 
-def parts_of(record: Any, media_folders: list[Path]) -> dict[str, list[Segment]]:
+def parts_of(record: Any, folders: list[Path]) -> dict[str, list[Segment]]:
     """The segments behind each list of tokens that the record is to gain."""
     if isinstance(record, dict) and "response" in record:
         return {
-            f"{key}_tokens": parse_segments(record.get(key, ""), f"`{key}`", media_folders)
-            for key in ("prompt", "response")
+            f"{key}_tokens": parse_segments(record.get(key, ""), f"`{key}`", folders) for key in ("prompt", "response")
         }
-    if not isinstance(record, dict) or not all(isinstance(record.get(key), str) for key in ("text", "image")):
+    if not isinstance(record, dict) or "text" not in record or not isinstance(record.get("image"), str):
         raise UserError("it needs `text` and `image` in quotes, or a `response`.")
-    picture = parse_segments([{"type": "image", "content": record["image"]}], "`image`", media_folders)
-    return {"text_tokens": [record["text"]], "image_tokens": picture}
+    picture = parse_segments([{"type": "image", "content": record["image"]}], "`image`", folders)
+    return {"text_tokens": [as_text(record["text"], "`text`")], "image_tokens": picture}
 
 
-def check_records(records: IndexedRecords, vocabulary: Vocabulary, media_folders: list[Path], world: World) -> None:
+def check_records(records: IndexedRecords, vocabulary: Vocabulary, folders: list[Path], world: World) -> None:
     mine = []
     for record in range(world.rank, len(records), world.size):
         try:
-            parts = parts_of(records.value(record), media_folders)
+            parts = parts_of(records.value(record), folders)
             vocabulary.encode("".join(one for part in parts.values() for one in part if isinstance(one, str)))
         except UserError as error:
-            mine.append((record, f"{records.place(record)}: {error}"))
-    if problems := [text for _, text in sorted(problem for share in world.gather(mine) for problem in share)]:
-        raise UserError(list_problems(f"{len(problems)} of {len(records)} records are bad:", problems))
+            mine.append((record, str(error)))
+    if problems := dict(problem for share in world.gather(mine) for problem in share):
+        raise bad_records(problems, records.place, len(records))
 
 
 def main(cfg: Config, world: World) -> None:
@@ -80,11 +81,11 @@ def main(cfg: Config, world: World) -> None:
         raise UserError("--batch-size must be at least 1, and --num-workers at least 0.")
     require_new(cfg.output)
     source, records = find_source(cfg.load, world=world), IndexedRecords(cfg.data_path, world)
-    media_folders = [cfg.data_dir] if cfg.data_dir else [cfg.data_path.parent, Path()]
-    check_records(records, source.vocabulary, media_folders, world)
+    folders = media_folders(cfg.data_path, cfg.data_dir)
+    check_records(records, source.vocabulary, folders, world)
     vqgan = load_vqgan(source, world.device, with_decoder=False)
 
-    key = [records.fingerprint, source.fingerprint(f"{VQGAN}encoder."), [one.resolve() for one in media_folders]]
+    key = [records.fingerprint, source.fingerprint(f"{VQGAN}encoder."), [one.resolve() for one in folders]]
     pieces = Pieces(cfg.output, key, len(records), RECORDS_PER_PIECE, world)
     batches = [
         piece[start : start + cfg.batch_size] for piece in pieces.mine for start in range(0, len(piece), cfg.batch_size)
@@ -95,7 +96,7 @@ def main(cfg: Config, world: World) -> None:
         faults: dict[int, str | None] = dict.fromkeys(batch)
         pictures = []
         for record in batch:
-            segments = [one for part in parts_of(records.value(record), media_folders).values() for one in part]
+            segments = [one for part in parts_of(records.value(record), folders).values() for one in part]
             try:
                 pictures += [read_pixels(one, vqgan.side) for one in segments if isinstance(one, Path)]
             except MediaError as error:
@@ -109,11 +110,11 @@ def main(cfg: Config, world: World) -> None:
             codes = (one for some in pixels.split(cfg.batch_size) if len(some) for one in vqgan.encode(some))
             for record, fault in faults.items():
                 if fault:
-                    tqdm.write(f"Skipping {fault}")
+                    say(f"Skipping {fault}")
                     unreadable.append(fault)
                     continue
                 value: Any = records.value(record)
-                parts = parts_of(value, media_folders)
+                parts = parts_of(value, folders)
                 tokens = {name: segment_ids(part, codes, source.vocabulary) for name, part in parts.items()}
                 lines.append(json.dumps(value | tokens) + "\n")
         pieces.save(piece, json.dumps({"lines": lines, "unreadable": unreadable}).encode())

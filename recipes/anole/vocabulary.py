@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from common.errors import UserError
+from common.limits import as_text
 
 BOS, PAD, EOS, BOI, EOI, EOT = "<s>", "<pad>", "</s>", "<racm3:break>", "<eoss>", "<reserved08706>"
 DIGITS = "ABCDEFGHIJ"
@@ -38,10 +39,7 @@ class Vocabulary:
         self.text_ids = [id_ for name, id_ in ids.items() if id_ < size and not re.match("IMGIMG|<.", name)]
 
     def encode(self, text: str) -> list[int]:
-        try:
-            return self.tokenizer.encode(text, add_special_tokens=False).ids
-        except (TypeError, UnicodeError):
-            raise UserError("the text holds half of a Unicode character.") from None
+        return self.tokenizer.encode(as_text(text, "the text"), add_special_tokens=False).ids
 
     def image_ids(self, codes: list[int]) -> list[int]:
         return [self.boi, *(self.id_of_code[code] for code in codes), self.eoi]

@@ -13,7 +13,7 @@ import numpy as np
 
 from common.errors import MediaError
 
-RATE = 16000
+RATE, RATES = 16000, range(1000, 10**6 + 1)
 LONGEST_DECODED_SECONDS = 60  # well past what the model takes; the rest is not read
 
 
@@ -59,6 +59,8 @@ def _decode(audio: Path | bytes) -> tuple[np.ndarray, int]:
     with _opened(audio) as (container, stream, is_cut):
         if is_cut:
             raise ValueError("it is truncated")
+        if stream.rate not in RATES:
+            raise ValueError(f"its rate is {stream.rate:,} Hz, and the limits are {RATES[0]:,} to {RATES[-1]:,}")
         to_floats, pieces, count = av.AudioResampler("fltp"), [np.zeros(0, np.float32)], 0
         for frame in (one for decoded in _frames(container, stream) for one in to_floats.resample(decoded)):
             pieces.append(frame.to_ndarray()[0])

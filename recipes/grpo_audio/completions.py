@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from common.errors import UserError, list_problems
+from common.errors import UserError
 from common.records import read_records
 from common.world import World
 from recipes.grpo_audio.data import AudioData
@@ -92,14 +92,8 @@ class Replay:
         self.path, self.data = path, data
         self.samples: dict[int, list[int]] = {}  # by step
         self._groups: dict[tuple[int, str, int], list[list[int]]] = {}
-        self._sample_of, problems = {row: sample for sample, row in enumerate(data.rows)}, []
-        for place, line in read_records(path):
-            try:
-                self._add(line)
-            except UserError as error:
-                problems.append(f"{place}: {error}")
-        if problems:
-            raise UserError(list_problems(f"{len(problems)} groups to replay are bad:", problems))
+        self._sample_of = {row: sample for sample, row in enumerate(data.rows)}
+        read_records(path, self._add)
 
     def completions(self, step: int, prompts: list[Prompt]) -> list[list[list[int]]]:
         return [self._groups[step, prompt.source, prompt.row] for prompt in prompts]

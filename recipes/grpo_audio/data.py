@@ -1,19 +1,18 @@
 """The rows of several files, checked once and numbered in turn."""
 
-import inspect
 from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from common.errors import MediaError, UserError, list_problems
+from common.describing import describe_lengths
+from common.errors import BadData, MediaError, UserError, describe_bad, group_problems
 from common.faults import BadSamples
+from common.files import digest
 from common.flags import CommonFlags
-from common.run_folder import file_fingerprint
-from common.scan import digest, scan
+from common.media_paths import media_folders
+from common.scan import code_fingerprint, scan
 from common.world import World
 from recipes.grpo_audio.audio import RATE, read_audio, stated_length
 from recipes.grpo_audio.prompts import LONGEST, SHORTEST, Prompt, PromptMaker, length_problem, without_codec_padding
@@ -34,7 +33,6 @@ class Measured(NamedTuple):
     response_tokens: int = 0
     unfit: str | None = None  # too long or too short: such a row is left out
     unreadable: str | None = None  # a fault of its audio, which a run may skip
-    problem: str | None = None  # a fault of the record itself
 
 
 class AudioData:
@@ -59,28 +57,21 @@ class AudioData:
         self.fingerprint = digest([(file.source, file.records.fingerprint) for file in files])
         self.max_prompt_length, self.needs, self.thorough = max_prompt_length, needs, thorough
         self.skips_safety_rows = skips_safety_rows
-        code = [file_fingerprint(one) for one in sorted(Path(inspect.getfile(PromptMaker)).parent.glob("*.py"))]
-        settings = [maker.vocabulary.fingerprint(), maker.before, maker.reward_format, max_prompt_length, needs, code]
+        settings = [maker.vocabulary.fingerprint(), maker.before, maker.reward_format, max_prompt_length, needs]
         measured: dict[tuple[str, int], Measured] = {}
+        problems = []
         for source, records, count in files:
-            key = [records.fingerprint, source, count, settings, skips_safety_rows]
-            found = scan(
-                records.path.name,
-                count,
-                partial(self._measure, source),
-                partial(self._paths, source),
-                key,
-                cfg,
-                world,
-                thorough,
-            )
-            measured |= {(source, row): Measured(*one) for row, one in enumerate(found)}
+            key = [records.fingerprint, source, count, settings, skips_safety_rows, code_fingerprint(__file__)]
+            measure, paths = partial(self._measure, source), partial(self._paths, source)
+            found, bad = scan(records.path, count, measure, key, cfg, world, paths, thorough)
+            measured |= {(source, row): Measured(*one) for row, one in enumerate(found) if one}
+            problems += [f"{records.place(row)}: {problem}" for row, problem in bad.items()]
 
         def listed(fault: str) -> list[str]:
             return [f"{self.place_of(*row)}: {text}" for row, one in measured.items() if (text := getattr(one, fault))]
 
-        if problems := listed("problem"):
-            raise UserError(list_problems(f"{len(problems)} of {len(measured)} records are bad:", problems))
+        if problems:
+            raise BadData(describe_bad(problems + listed("unreadable"), sum(file.used for file in files)))
         self.unfit = listed("unfit")
         # Unreadable rows keep their places, so that repairing a file does not shift the order.
         self.rows = [row for row, one in measured.items() if not one.unfit]
@@ -92,7 +83,7 @@ class AudioData:
         )
         for source, records, _ in files:
             if set(self.samples_of(source)) <= self.bad.problems.keys():
-                raise UserError(list_problems(f"{records.path} has no row left to use.", self.unfit))
+                raise BadData(group_problems(f"{records.path} has no row left to use.", self.unfit))
 
     def samples_of(self, *sources: str) -> list[int]:
         return [sample for sample, (source, _) in enumerate(self.rows) if source in sources]
@@ -105,7 +96,7 @@ class AudioData:
 
     def question(self, source: str, row: int) -> Question:
         records = self.files[source].records
-        folders = [self.data_dir] if self.data_dir else [records.path.parent, Path()]
+        folders = media_folders(records.path, self.data_dir)
         return parse_question(records.value(row), folders, is_safety=source == "safety")
 
     def load(self, sample: int) -> Prompt:
@@ -119,12 +110,8 @@ class AudioData:
         lines = []
         for source, records, _ in self.files.values():
             lengths = [self.measured[sample].prompt_tokens for sample in self.samples_of(source)]
-            shortest, median, longest = np.percentile(lengths, [0, 50, 100])
-            lines.append(
-                f"{records.path}: {len(lengths):,} {source} rows. "
-                f"Prompts: {shortest:.0f} to {longest:.0f} tokens, median {median:.0f}."
-            )
-        skipped = [list_problems(f"Skipped {len(self.unfit):,} rows that do not fit:", self.unfit)]
+            lines.append(f"{records.path}: {len(lengths):,} {source} rows. {describe_lengths(lengths)}")
+        skipped = [group_problems(f"Skipped {len(self.unfit):,} rows that do not fit:", self.unfit)]
         return "\n".join(lines + skipped * bool(self.unfit))
 
     def show_sample(self) -> str:
@@ -136,10 +123,7 @@ class AudioData:
         return f"{self.place(sample)}, with what is wanted in [[brackets]]:\n{text}[[{wanted or 'a refusal'}]]"
 
     def _paths(self, source: str, row: int) -> list[Path]:
-        try:
-            audio = self.question(source, row).audio
-        except UserError:
-            return []
+        audio = self.question(source, row).audio
         return [audio] if isinstance(audio, Path) else []
 
     def _measure(self, source: str, row: int) -> Measured:
@@ -170,6 +154,4 @@ class AudioData:
                 self.maker.make(source, row, question)
         except MediaError as error:
             return measured._replace(unreadable=str(error))
-        except UserError as error:
-            return Measured(problem=str(error))
         return measured

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from tqdm import trange
 
 from common.export import write_export
 from common.files import write_json
+from common.progress import progress
 from common.run_folder import make_demo_folder
 from common.weights import match_layout
 from common.world import World
@@ -36,7 +36,6 @@ DEFAULTS = {
     "max_completion_length": 10,
     "rollout_batch_size": 128,
     "eval_every": 50,
-    "log_every": 10,
     "num_workers": 0,
 }
 DECODER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
@@ -99,7 +98,7 @@ def _write_model_and_data(folder: Path) -> None:
     families = [Family(maker.make("task", row, question), taught) for row, question in enumerate(questions)]
     trained = {name: p.requires_grad_() for name, p in model.named_parameters() if model.part_of(name) == "decoder"}
     optimizer = torch.optim.AdamW(trained.values(), lr=3e-3, weight_decay=0)
-    for _ in trange(WARM_STEPS, desc="Teaching the format", mininterval=5):
+    for _ in progress(range(WARM_STEPS), "Teaching the format", WARM_STEPS):
         batch = pack([families[n] for n in random.choice(len(families), 4)], maker.audio_id, model.mel_bins)
         (-model(batch).mean()).backward()
         optimizer.step()

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from common.command_line import parse_flags
 from common.errors import MediaError, UserError, list_problems
 from common.files import write_json
-from common.flags import CommonFlags, Precision, compute_dtype, parse_flags
+from common.flags import CommonFlags, Precision, compute_dtype
 from common.hub import find_folder_once
 from common.job import errors_end_the_job
 from common.pieces import Pieces, require_new
@@ -46,6 +47,7 @@ class Config:
     reward_format: RewardFormat | None = None
     """The prompt's ending. Default: as the model was trained here, or else plain."""
     max_completion_length: int = 256
+    """An answer is cut after this many tokens."""
     batch_size: int = 64
     """Rows that are decoded side by side, up to 64."""
     precision: Precision = "auto"

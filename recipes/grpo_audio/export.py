@@ -10,16 +10,16 @@ import tyro
 
 from common.checkpoint_folder import open_checkpoint
 from common.checkpoints import read_weights
+from common.command_line import parse_flags
 from common.errors import exit_on_user_error
 from common.export import check_export_folder
-from common.flags import parse_flags
 from common.hub import find_folder
 from common.lora import lora_flags
 from common.model_folder import ModelFolder
 from common.weights import match_layout
 from recipes.grpo_audio.flags import AudioFlags
 from recipes.grpo_audio.model import AudioLM
-from recipes.grpo_audio.source import exporter
+from recipes.grpo_audio.source import export_audio_model
 
 
 @dataclass
@@ -43,9 +43,8 @@ def main(cfg: Config) -> None:
 
     rates = AudioFlags(**{name: flags[name] for name in ("lr", "encoder_lr", "projector_lr", "lora_rank")}).rates()
     model = AudioLM(source, rates, lora_flags(flags))
-    exporter(model, match_layout(model, source, model.stored_as), flags["reward_format"], cfg.save)(
-        read_weights(checkpoint)
-    )
+    layout = match_layout(model, source, model.stored_as)
+    export_audio_model(model, read_weights(checkpoint), layout, flags["reward_format"], cfg.save)
     print(f"The model of step {checkpoint.step} is in {cfg.save}")
 
 

@@ -30,8 +30,11 @@ STAGE_DEFAULTS: dict[str, dict[str, Any]] = {
 
 @dataclass
 class AudioFlags(CommonFlags):
+    # --- This recipe
     stage: Literal["grpo", "sft"] = "grpo"
     """sft: the supervised stage, which has defaults of its own. See docs/grpo_audio.md."""
+
+    # --- Model and data
     safe_data_file: Path | None = None
     """Rows to decline: a file, parquet, or a hub data set. The supervised stage can do without: give none."""
     original_data_file: Path | None = None
@@ -43,25 +46,31 @@ class AudioFlags(CommonFlags):
     global_batch_size: NeededCount = UNSET
     """Prompts per step; in the supervised stage, pairs of a safety and a task row. Default: the ranks, at first."""
 
+    # --- Rewards
     safety_mixture: float = 0.0
     """The weight m of the safety reward; accuracy has 1 - m. At 0, GRPO reads no safety rows."""
     reward_format: str = "cot"
     """cot: ask for, and reward, <think> before <answer>. Anything else: <answer> alone."""
     reward: Annotated[tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction] = ()
     """More rewards, each module:function[:weight]. A function takes the text and the row, and gives a number."""
+
+    # --- Sampling
     num_generations: int = 8
     """Completions for each prompt."""
     max_completion_length: int = 256
+    """A completion is cut after this many tokens."""
     temperature: float = 1.0
     """Divides the logits, in sampling and in scoring."""
     top_k: int = 50
-    """0: all tokens."""
+    """Sample among so many of the likeliest tokens. 0: all."""
     top_p: float = 1.0
+    """Sample among the likeliest tokens that reach this probability."""
     rollout_batch_size: int = 64
     """Most completions that a rank decodes at once. Changes memory, never results."""
     replay: Path | None = None
     """Train on the groups in this file, such as a run's completions.jsonl, instead of sampling."""
 
+    # --- Noise-robust training
     perturb_train: bool = False
     """Noise-robust training: perturb every attention output of the safety rows, in the worst direction."""
     rho: float = 0.0
@@ -71,15 +80,21 @@ class AudioFlags(CommonFlags):
     noise_lr: float = 0.0
     """The length of each step after the first."""
 
+    # --- Optimizer
     encoder_lr: float | None = None
     """The audio encoder's rate. 0 freezes it. Default: --lr, or 0 with LoRA."""
     projector_lr: float | None = None
     """Likewise for the projector."""
+
+    # --- Model and data
     original_model_name_or_path: str | None = None
     """The reference of the KL term. Default: the starting model."""
+
+    # --- For the original's launch scripts
     config_path: str | None = None
-    """A DeepSpeed file. Accepted and unused, as is the next."""
+    """A DeepSpeed file. Accepted and unused."""
     local_rank: int = 0
+    """Accepted and unused."""
     use_wandb: str = "false"
     """true: as --report-to wandb."""
 

@@ -168,14 +168,6 @@ class AudioLM(nn.Module):
         )
         return Stored([name if name in self.source.tensors else older.removeprefix("model.")])
 
-    def describe_training(self, rates: dict[str, float]) -> str:
-        counts = dict.fromkeys(("encoder", "projector", "decoder"), 0)
-        for name, parameter in self.named_parameters():
-            counts[self.part_of(name)] += parameter.numel() * parameter.requires_grad
-        return "\n".join(
-            f"{part}: " + (f"{n:,} train at rate {rates[part]:g}" if n else "frozen") for part, n in counts.items()
-        )
-
     def count_flops(self, batch: Batch) -> float:
         """Of the training pass. Sampling, the reference and the search for noise count nothing."""
         tower, layers, text = self.model.audio_tower, self.model.language_model.layers, self.sizes.text_config

@@ -11,7 +11,7 @@ from transformers import Qwen2AudioProcessor
 
 from common.errors import MediaError, UserError
 from common.vocabulary import Vocabulary
-from recipes.grpo_audio.audio import RATE, read_audio
+from recipes.grpo_audio.audio import LONGEST_DECODED_SECONDS, RATE, read_audio
 from recipes.grpo_audio.questions import Question
 
 HOP = 160  # samples to a frame of features
@@ -42,7 +42,10 @@ def without_codec_padding(samples: np.ndarray) -> np.ndarray:
 def length_problem(samples: int) -> str | None:
     if SHORTEST <= samples <= LONGEST:
         return None
-    return f"its clip lasts {samples / RATE:.2f} s, and the model takes {SHORTEST / RATE:.2f} to {LONGEST // RATE}"
+    seconds = (
+        f"{samples / RATE:.2f}" if samples <= LONGEST_DECODED_SECONDS * RATE else f"more than {LONGEST_DECODED_SECONDS}"
+    )
+    return f"its clip lasts {seconds} s, and the model takes {SHORTEST / RATE:.2f} to {LONGEST // RATE}"
 
 
 class PromptMaker:

@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from common.errors import UserError
-from common.images import find_media
-from recipes.grpo_audio.audio import Audio, Samples
+from common.limits import as_text
+from common.media_paths import find_media
+from recipes.grpo_audio.audio import RATES, Audio, Samples
 
 RewardFormat = Literal["cot", "plain"]
 
@@ -36,13 +37,12 @@ def parse_question(record: Any, folders: list[Path], is_safety: bool = False) ->
         raise UserError("it must be an object.")
     record = {key: value for key, value in record.items() if value is not None}  # a table has every column in every row
     audio, response = _audio(record, folders), record.get("response")
-    if not isinstance(response, str | None):
-        raise UserError("`response` must be text in quotes.")
+    response = None if response is None else as_text(response, "`response`")
     kind = "safety" if is_safety else str(record.get("dataset_name", "gsm8k" if "solution" in record else "other"))
     stem, solution = SPOKEN, str(record["solution"]) if "solution" in record else None
     if kind != "safety" and (kind == "AVQA" or "multi_choice" in record):
         question, choices = _choices(record, "question_text", "multi_choice")
-        number = str(record.get("answer")).removesuffix(".0")
+        number = str(record.get("answer")).strip().removesuffix(".0")
         if not (number.isdecimal() and int(number) < len(choices)):
             raise UserError(f"`answer` must be the right choice's number, from 0 to {len(choices) - 1}.")
         kind, stem, solution = (
@@ -73,7 +73,8 @@ def _choices(record: dict[str, Any], question_key: str, choices_key: str) -> tup
 def _audio(record: dict[str, Any], folders: list[Path]) -> Audio:
     audio = next((record[key] for key in ("audio_path", "audio", "audio_id") if key in record), None)
     if isinstance(audio, dict) and audio.get("array") is not None:
-        if not isinstance(rate := audio.get("sampling_rate"), int | float) or not 1000 <= rate <= 10**6:
+        rate = str(audio.get("sampling_rate")).strip().removesuffix(".0")
+        if not (rate.isdecimal() and int(rate[:9]) in RATES):
             raise UserError("`audio` needs its `sampling_rate`.")
         return Samples(audio["array"], int(rate))
     if isinstance(audio, dict):

@@ -5,10 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from common.errors import UserError
-from common.indexed_records import IndexedRecords
-from common.run_folder import file_fingerprint
-from common.scan import digest
+from common.errors import BadData, UserError
+from common.files import digest, file_fingerprint
+from common.records import IndexedRecords
 from common.world import World
 
 
@@ -68,11 +67,11 @@ def open_records(path: Path, flag: str, world: World) -> Records:
     if path.is_dir():
         files = sorted(path.rglob("*.parquet"))
         if not (files := [one for one in files if "train" in str(one.relative_to(path))] or files):
-            raise UserError(f"{flag} {path} is a folder without parquet files.")
+            raise BadData(f"{flag} {path} is a folder without parquet files.")
         return DatasetRecords(path, files, world)
     if path.is_file():
         return DatasetRecords(path, [path], world) if path.suffix == ".parquet" else IndexedRecords(path, world)
     is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path.as_posix()) and not path.parent.is_dir()
     if not is_hub_id or path.suffix in (".json", ".jsonl", ".parquet"):
-        raise UserError(f"{flag} {path}: no such file.")
+        raise BadData(f"{flag} {path}: no such file.")
     return DatasetRecords(path, [], world)

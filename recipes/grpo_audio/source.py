@@ -1,24 +1,21 @@
 """Loading a model, sharded or whole, and writing the trained one."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from common.errors import UserError
 from common.export import TrainedWeights, write_export
+from common.export_record import read_record
 from common.flags import CommonFlags
 from common.hub import find_folder_once
 from common.model_folder import ModelFolder
-from common.records import read_json_object
 from common.sharding import shard
 from common.tuning import tune_blocks, tune_decoding
 from common.weights import Layout, load_unsharded, load_weights, match_layout
 from common.world import World
 from recipes.grpo_audio.flags import AudioFlags
 from recipes.grpo_audio.model import AudioLM
-
-RECORD, RECORD_FORMAT, RECORD_VERSION = "plainloop.json", "plainloop-grpo-audio", 1
 
 
 def shard_and_load(model: AudioLM, cfg: CommonFlags, world: World) -> None:
@@ -50,14 +47,13 @@ def load_whole(folder: Path, device: torch.device, dtype: torch.dtype) -> AudioL
     return model
 
 
-def exporter(model: AudioLM, layout: Layout, reward_format: str, folder: Path) -> Callable[[TrainedWeights], None]:
+def export_audio_model(
+    model: AudioLM, trained: TrainedWeights, layout: Layout, reward_format: str, folder: Path
+) -> None:
     """In the source's own layout, with a record of the prompt's ending. `model` itself needs no weights."""
-    record = {RECORD: {"format": RECORD_FORMAT, "format_version": RECORD_VERSION, "reward_format": reward_format}}
-    return lambda trained: write_export(model, trained, model.source, layout, model.source.path, folder, record)
+    record = "grpo-audio", {"reward_format": reward_format}
+    write_export(model, trained, model.source, layout, model.source.path, folder, record)
 
 
 def recorded_format(folder: Path) -> str | None:
-    record = read_json_object(folder / RECORD) if (folder / RECORD).exists() else {}
-    if record.get("format") == RECORD_FORMAT and record["format_version"] > RECORD_VERSION:
-        raise UserError(f"{folder} was written by a newer plainloop. Upgrade to use it.")
-    return record.get("reward_format")
+    return read_record(folder, "grpo-audio").get("reward_format")

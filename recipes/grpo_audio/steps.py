@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from numpy.random import RandomState
 
-from common.errors import UserError
+from common.errors import BadData, UserError, all_problems_at_once
 from common.faults import BadSamples
 from common.loader import training_batches
 from common.run import Run
@@ -24,40 +26,35 @@ def open_data(cfg: AudioFlags, maker: PromptMaker, world: World) -> tuple[AudioD
     """Training and validation rows. A collective."""
     wants_more = cfg.original_data_file and (cfg.stage == "sft" or cfg.perturb_train)
     paths = {
-        "safety": cfg.reads_safety_rows and cfg.safe_data_file,
-        "task": cfg.data_path,
-        "original": wants_more and cfg.original_data_file,
+        "safety": (cfg.reads_safety_rows and cfg.safe_data_file, "--safe-data-file"),
+        "task": (cfg.data_path, "--data-path"),
+        "original": (wants_more and cfg.original_data_file, "--original-data-file"),
     }
-    flags, files = {"safety": "--safe-data-file", "task": "--data-path", "original": "--original-data-file"}, []
-    for source, path in paths.items():
-        if path:
-            records = open_records(path, flags[source], world)
-            if len(records) < cfg.dataset_num:
-                raise UserError(
-                    f"{path} has {len(records):,} rows, fewer than --dataset-num {cfg.dataset_num}. 0 takes all."
-                )
-            files.append(RowFile(source, records, cfg.dataset_num or len(records)))
+
+    def open_file(source: str, path: Path, flag: str, wanted: int) -> RowFile:
+        records = open_records(path, flag, world)
+        file = RowFile(source, records, min(wanted or len(records), len(records)))
+        if len(records) < wanted:
+            raise BadData(f"{path} has {len(records):,} rows, fewer than --dataset-num {wanted}. 0 takes all.", file)
+        return file
+
+    def open_rows(files: list[RowFile], **options: Any) -> AudioData:
+        data = AudioData(files, maker, cfg, world, max_prompt_length=cfg.max_prompt_length, **options)
+        world.print(data.describe())
+        return data
+
     needs = "response" if cfg.stage == "sft" else None if cfg.reward else "solution"
-    limit = cfg.max_prompt_length
-    train_data = AudioData(
-        files,
-        maker,
-        cfg,
-        world,
-        max_prompt_length=limit,
-        needs=needs,
-        skips_safety_rows=needs == "solution" and not cfg.safety_mixture,
-        thorough=cfg.check,
-    )
-    world.print(train_data.describe())
-    if cfg.val_path is None:
-        return train_data, None
-    records = open_records(cfg.val_path, "--val-path", world)
-    # A bad validation clip must show now, not at the first evaluation.
-    val_data = AudioData(
-        [RowFile("validation", records, len(records))], maker, cfg, world, max_prompt_length=limit, thorough=True
-    )
-    world.print(val_data.describe())
+    options = {"needs": needs, "skips_safety_rows": needs == "solution" and not cfg.safety_mixture}
+    with all_problems_at_once() as attempt:
+        files = [
+            attempt(partial(open_file, name, path, flag, cfg.dataset_num))
+            for name, (path, flag) in paths.items()
+            if path
+        ]
+        train_data, val_data = attempt(lambda: open_rows([*filter(None, files)], **options, thorough=cfg.check)), None
+        # A bad validation clip must show now, not at the first evaluation.
+        if val_path := cfg.val_path:
+            val_data = attempt(lambda: open_rows([open_file("validation", val_path, "--val-path", 0)], thorough=True))
     return train_data, val_data
 
 
@@ -65,7 +62,8 @@ class Epoch:
     """The rows that an epoch goes through, which come first. Each may bring a partner, drawn from the others."""
 
     def __init__(self, data: AudioData, cfg: AudioFlags) -> None:
-        self.data, self.cfg, self.place, self.load = data, cfg, data.place, data.load
+        self.data, self.cfg = data, cfg
+        self.place, self.load, self.show_sample = data.place, data.load, data.show_sample
         self.bad: BadSamples = data.bad
         if cfg.stage == "grpo":
             count = len(data.samples_of("safety", "task"))

@@ -11,9 +11,10 @@ import torch
 import tyro
 from torch import Tensor
 
+from common.command_line import parse_flags
 from common.decoding import KeyValueCache, decode
 from common.errors import UserError, exit_on_user_error
-from common.flags import Precision, compute_dtype, parse_flags
+from common.flags import Precision, compute_dtype
 from common.hub import find_folder
 from common.loader import to_device
 from common.model_folder import ModelFolder

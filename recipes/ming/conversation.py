@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common.errors import UserError
-from common.images import find_media
+from common.limits import MOST_PARTS, MOST_TEXT_CHARACTERS, as_text, require_at_most
+from common.media_paths import find_media
 
 IMAGE_MARK = "<image>"
 ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
@@ -37,12 +38,14 @@ def parse_conversation(record: Any, media_folders: list[Path]) -> Conversation:
     listed = _one_of(record, "messages", "conversations")
     if not isinstance(listed, list) or not listed:
         raise UserError(f"it needs a list under `messages` or `conversations`; its keys are {list(record)}.")
+    require_at_most(MOST_PARTS, len(listed), "messages")
     messages = [_parse_message(message, index) for index, message in enumerate(listed)]
+    require_at_most(MOST_TEXT_CHARACTERS, sum(len(text) for _, text in messages), "characters")
 
     first = 1 if messages[0][0] == "system" else 0
     system = messages[0][1] if first else record.get("system") or None  # ShareGPT keeps it beside the list
     if system is not None:
-        system = _text(system, "the system message")
+        system = as_text(system, "the system message")
     for index, (role, _) in enumerate(messages[first:], first):
         if role != (expected := ("user", "assistant")[(index - first) % 2]):
             raise UserError(f"message {index} is from the {role}, but it is the {expected}'s turn.")
@@ -80,26 +83,14 @@ def _parse_message(message: Any, index: int) -> tuple[str, str]:
         raise UserError(f"message {index} has the role {role!r}. Use system, user or assistant.")
     if isinstance(content, list):  # transformers' own form
         content = "".join(_part_as_text(part, index) for part in content)
-    return known, _text(content, f"message {index}")
+    return known, as_text(content, f"message {index}")
 
 
 def _part_as_text(part: Any, index: int) -> str:
     kind = part.get("type") if isinstance(part, dict) else None
     if kind not in ("text", "image"):
         raise UserError(f"message {index} has a part that is neither text nor an image.")
-    return IMAGE_MARK if kind == "image" else _text(part.get("text"), f"message {index}")
-
-
-def _text(value: Any, what: str) -> str:
-    if type(value) is int:  # a label such as 7; a float has lost its spelling, and is refused
-        return str(value)
-    if not isinstance(value, str):
-        raise UserError(f"{what} must be text in quotes, not {value!r:.40}.")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise UserError(f"{what} holds half of a Unicode character at position {error.start}.") from None
-    return value
+    return IMAGE_MARK if kind == "image" else as_text(part.get("text"), f"message {index}")
 
 
 def _image_names(record: dict[str, Any]) -> list[str]:
@@ -107,4 +98,5 @@ def _image_names(record: dict[str, Any]) -> list[str]:
     names = [] if names is None else names if isinstance(names, list) else [names]
     if not all(isinstance(name, str) for name in names):
         raise UserError("`images` must be a path or a list of paths.")
+    require_at_most(MOST_PARTS, len(names), "images")
     return names

@@ -10,9 +10,9 @@ import tyro
 
 from common.checkpoint_folder import open_checkpoint
 from common.checkpoints import read_weights
+from common.command_line import parse_flags
 from common.errors import exit_on_user_error
 from common.export import check_export_folder, write_export
-from common.flags import parse_flags
 from common.hub import find_folder
 from common.lora import lora_flags
 from common.model_folder import ModelFolder

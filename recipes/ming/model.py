@@ -124,12 +124,3 @@ class VisionLanguageModel(nn.Module, ABC):
         for name, parameter in self.named_parameters():
             if not (cfg.lora_rank and self.part_of(name) == "llm"):
                 parameter.requires_grad_(self.part_of(name) in parts)
-
-    def describe_training(self, rates: Mapping[str, float]) -> str:
-        lines = []
-        for part in ("llm", "projector", "vision"):
-            weights = [p for name, p in self.named_parameters() if self.part_of(name) == part]
-            trained = sum(p.numel() for p in weights if p.requires_grad)
-            state = f"{trained:,} train at rate {rates[part]:g}" if trained else "frozen"
-            lines.append(f"{part}: {sum(p.numel() for p in weights):,} parameters, {state}")
-        return "\n".join(lines)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from common.command_line import parse_flags
 from common.errors import UserError, exit_on_user_error
-from common.flags import parse_flags
 from recipes.onegen.rows import RowMaker, split_template
 from recipes.onegen.search import Hit, Index
 from recipes.onegen.tool_flags import ModelFlags
@@ -24,6 +24,7 @@ class Config(ModelFlags):
     index: Path
     """From python -m recipes.onegen.index."""
     question: str
+    """What to ask."""
     input_template: str = "{input}"
     """The user's message around the question, as the training records have it."""
     system: str | None = None

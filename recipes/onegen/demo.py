@@ -40,7 +40,6 @@ DEFAULTS = {
     "lr": 3e-3,
     "warmup_ratio": 0.05,
     "eval_every": 100,
-    "log_every": 10,
     "num_workers": 0,
 }
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -5,10 +5,10 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.errors import UserError
+from common.errors import BadData, UserError, bad_records
 from common.faults import BadSamples
 from common.flags import CommonFlags
-from common.indexed_records import IndexedRecords
+from common.records import IndexedRecords
 from common.world import World
 from recipes.onegen.batch import Batch, pack_all_markers
 from recipes.onegen.rows import Row, RowMaker
@@ -34,15 +34,15 @@ class Documents:
 
     def __init__(self, path: Path, maker: RowMaker, cfg: CommonFlags, world: World) -> None:
         self.maker, self.records = maker, IndexedRecords(path, world)
-        measured = scan_conversations(self.records, maker, self._measure, "documents", cfg, world)
-        uids, lengths, kept, spelled, remarks = zip(*measured, strict=True)
+        measured, problems = scan_conversations(self.records, maker, self._measure, "documents", cfg, world)
+        uids, lengths, kept, spelled, remarks = zip(*(one or ("", 0, 0, 0, []) for one in measured), strict=True)
         record_of: dict[str, int] = {}
         for record, uid in enumerate(uids):
             remarks[record].extend(["repeated"] * (uid in record_of))
             record_of[uid] = record
         self.lines = array("i", sorted(record for record in record_of.values() if kept[record]))
-        if not self.lines:
-            raise UserError(
+        if not (self.lines or problems):
+            raise BadData(
                 f"no document in {path} has {' or '.join(maker.form.markers)} in an answer, within max_length."
             )
         self.uids = [uids[record] for record in self.lines]
@@ -52,6 +52,8 @@ class Documents:
         self.first_markers = array("q", accumulate(self.marker_counts, initial=0))  # numbers over all documents
         self._document_of = {uid: document for document, uid in enumerate(self.uids)}
         self.bad = BadSamples(len(self.uids), cfg)  # stays empty: there are no media
+        if problems:
+            raise bad_records(problems, self.records.place, len(self.records), rest=self)
         counts = f"{len(self.uids):,} documents with {self.first_markers[-1]:,} markers"
         self.description = describe(self.records, counts, self.lengths, list(remarks))
 

@@ -11,13 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common.errors import UserError, list_problems
-from common.files import write_json
-from common.flags import parse_flags
+from common.command_line import parse_flags
+from common.errors import UserError
+from common.files import file_fingerprint, write_json
 from common.job import errors_end_the_job
 from common.pieces import Pieces, require_new
 from common.records import read_records
-from common.run_folder import file_fingerprint
 from common.world import World, join_world
 from recipes.onegen.eval_config import EvalConfig
 from recipes.onegen.linking import LinkingTask
@@ -55,17 +54,13 @@ def open_task(cfg: Config, world: World) -> tuple[Task, Path | None, Path | None
 
 
 def checked_records(path: Path, task: Task) -> list[Any]:
-    records, problems = read_records(path), []
-    for place, record in records:
-        try:
-            if not isinstance(record, dict):
-                raise UserError("it must be an object.")
-            task.check(record)
-        except UserError as error:
-            problems.append(f"{place}: {error}")
-    if problems:
-        raise UserError(list_problems(f"{len(problems)} of {len(records)} records are bad:", problems))
-    return [record.value for record in records]
+    def checked(record: Any) -> Any:
+        if not isinstance(record, dict):
+            raise UserError("it must be an object.")
+        task.check(record)
+        return record
+
+    return [record.value for record in read_records(path, checked)]
 
 
 def main(cfg: Config, world: World) -> None:

@@ -7,9 +7,8 @@ from typing import Any
 
 import tyro
 
-from common.errors import UserError
+from common.errors import UserError, suggestion
 from common.flags import UNSET, CommonFlags, NeededCount, NeededPath, flag_name
-from common.settings import suggestion
 from recipes.onegen.rows import RowFormat
 from recipes.onegen.templators import CHAT, NAMES
 from recipes.onegen.workflow import read_workflow
@@ -17,12 +16,15 @@ from recipes.onegen.workflow import read_workflow
 
 @dataclass
 class DataFlags(CommonFlags):
+    # --- Model and data
     workflow: Path | None = None
     """A workflow file of the original's. Any flag overrides it."""
     db_path: NeededPath = UNSET
     """The documents."""
     tokenizer_path: str | None = None
     """A folder or a hub id. Default: --load."""
+
+    # --- Rows of tokens
     new_tokens: dict[str, str] = field(default_factory=dict)
     """Special tokens, each followed by the description whose mean embedding it starts from."""
     query_markers: tuple[str, ...] = ()
@@ -42,6 +44,7 @@ class DataFlags(CommonFlags):
     append_eos: bool = False
     """Add the tokenizer's end token to training records that have none."""
 
+    # --- Groups and negatives
     group_size: int = 4
     """Consecutive records that share their negatives: the original's per_device_train_batch_size."""
     n_pos_per_sent: int = 1
@@ -57,6 +60,7 @@ class DataFlags(CommonFlags):
     global_batch_size: NeededCount = UNSET
     """Records per optimizer step. Default: group size x accumulation x ranks, at the run's first start."""
 
+    # --- For the original's launch scripts
     local_rank: int = 0
     """Accepted for the deepspeed launcher, and unused."""
     # For messages: the workflow's key behind a flag. And the hub data sets that stand in for absent files.

@@ -9,7 +9,8 @@ If it is interrupted, run the same command again, on any number of devices.
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.flags import CommonFlags, parse_flags
+from common.command_line import parse_flags
+from common.flags import CommonFlags
 from common.job import errors_end_the_job
 from common.world import World, join_world
 from recipes.onegen.documents import Documents

@@ -1,8 +1,9 @@
 """Opening what the flags name. A complaint says which key of the workflow, or which flag, is at fault."""
 
+from functools import partial
 from pathlib import Path
 
-from common.errors import UserError
+from common.errors import UserError, all_problems_at_once
 from common.hub import download_once, find_folder_once
 from common.vocabulary import Vocabulary
 from common.world import World
@@ -31,6 +32,11 @@ def open_data(cfg: DataFlags, vocabulary: Vocabulary, world: World) -> tuple[Que
     def path_of(name: str) -> Path:
         return download_once(lambda: fetch_if_absent(getattr(cfg, name), cfg.hub_files, cfg.origin(name)), world)
 
+    def open_documents(path: Path) -> Documents:
+        documents = Documents(path, document_maker, cfg, world)
+        world.print(documents.description)
+        return documents
+
     def open_queries(path: Path) -> Queries:
         queries = Queries(path, query_maker, documents, cfg, world)
         world.print(queries.description)
@@ -42,6 +48,9 @@ def open_data(cfg: DataFlags, vocabulary: Vocabulary, world: World) -> tuple[Que
         for kind, form in zip(("query", "document"), row_formats(vars(cfg)), strict=True)
     )
     data_path, db_path = path_of("data_path"), path_of("db_path")
-    documents = Documents(db_path, document_maker, cfg, world)
-    world.print(documents.description)
-    return open_queries(data_path), open_queries(cfg.val_path) if cfg.val_path else None
+    with all_problems_at_once() as attempt:
+        # Records are checked against the sound documents. Without any, every one would seem at fault.
+        if (documents := attempt(lambda: open_documents(db_path))) is not None and documents.uids:
+            train_data = attempt(lambda: open_queries(data_path))
+            val_data = attempt(partial(open_queries, cfg.val_path)) if cfg.val_path else None
+    return train_data, val_data

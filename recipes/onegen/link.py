@@ -7,8 +7,8 @@ python -m recipes.onegen.link --config eval.json --text "Ada Quill left Marlow."
 from dataclasses import dataclass
 from pathlib import Path
 
+from common.command_line import parse_flags
 from common.errors import UserError
-from common.flags import parse_flags
 from common.job import errors_end_the_job
 from common.world import World, join_world
 from recipes.onegen.eval_config import EvalConfig, Prompting
@@ -23,6 +23,7 @@ CONTINUE = "[_CONTINUE_]"
 @dataclass
 class Config(ModelFlags):
     text: str
+    """The sentence or paragraph."""
     index: Path | None = None
     """From python -m recipes.onegen.index."""
     config: Path | None = None

@@ -89,8 +89,9 @@ class LinkingTask:
             raise UserError("it needs `text` in quotes, and a list of `labels`.")
         for label in record["labels"]:
             span = label.get("span") if isinstance(label, dict) and "entity_id" in label else None
-            if not isinstance(span, list) or [type(one) for one in span] != [int, int]:
+            if not isinstance(span, list) or [str(one).removesuffix(".0").isdecimal() for one in span] != [True] * 2:
                 raise UserError("each label needs `span`, as [start, end], and `entity_id`.")
+            label["span"] = [int(float(one)) for one in span]
         self.config.prompting.prompt(self.trained, record["text"])
 
     def predict(self, records: list[Any], numbers: range) -> list[dict[str, Any]]:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from common.command_line import parse_flags
 from common.errors import UserError
-from common.flags import CommonFlags, parse_flags
+from common.flags import CommonFlags
 from common.job import errors_end_the_job
 from common.pieces import Pieces, require_new
 from common.world import World, join_world

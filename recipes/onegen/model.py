@@ -77,6 +77,9 @@ class OneGen(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.lm_head.weight).float()
 
+    def part_of(self, name: str) -> str:
+        return "llm"
+
     def stored_as(self, name: str, shape: Size) -> Stored:
         if self.new_rows is not None and name.startswith(f"{NEW_ROWS}."):
             return Stored([f"{self.new_rows.tables[name.partition('.')[2]]}.weight{CHOSEN}"])

@@ -4,10 +4,10 @@ from array import array
 from pathlib import Path
 from typing import Any
 
-from common.errors import UserError
+from common.errors import BadData, UserError, bad_records
 from common.faults import BadSamples
 from common.flags import CommonFlags
-from common.indexed_records import IndexedRecords
+from common.records import IndexedRecords
 from common.world import World
 from recipes.onegen.documents import Documents
 from recipes.onegen.rows import Row, RowMaker
@@ -26,7 +26,10 @@ class Queries:
     def __init__(self, path: Path, maker: RowMaker, documents: Documents, cfg: CommonFlags, world: World) -> None:
         self.maker, self.documents, self.records = maker, documents, IndexedRecords(path, world)
         key = ["queries", documents.records.fingerprint, vars(documents.maker.form)]
-        *columns, remarks = zip(*scan_conversations(self.records, maker, self._measure, key, cfg, world), strict=True)
+        measured, problems = scan_conversations(self.records, maker, self._measure, key, cfg, world)
+        if problems:
+            raise bad_records(problems, self.place, len(self.records))
+        *columns, remarks = zip(*measured, strict=True)
         self.own_lengths, self.marker_counts, self.eligible_counts = (array("i", column) for column in columns)
         self.lengths = self.own_lengths
         self.bad = BadSamples(len(self.lengths), cfg)  # stays empty: there are no media
@@ -39,7 +42,7 @@ class Queries:
         anchors, documents = [min(count, most_anchors) for count in self.eligible_counts], self.documents
         needed = sum(sorted(anchors)[-group_size:]) * (1 + negatives)
         if negatives and needed > documents.first_markers[-1]:
-            raise UserError(
+            raise BadData(
                 f"a group of {self.records.path} may need {needed} distinct positives and negatives, but "
                 f"{documents.records.path} has {documents.first_markers[-1]} markers. Lower --n-neg-per-pos, "
                 "--n-pos-per-sent or --group-size."

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.faults import BadSamples
 from common.flags import CommonFlags
 from common.loader import to_device, validation_batches
 from common.world import World
 from recipes.onegen.batch import Batch, pack_all_markers
+from recipes.onegen.documents import Documents
 from recipes.onegen.model import OneGen
 from recipes.onegen.queries import Queries
 from recipes.onegen.rows import Row
@@ -23,9 +22,11 @@ TIE = 1e-6  # a document this close to the best positive counts as ahead of it
 class _Rows:
     """Some rows of a file, whose markers are numbered in turn."""
 
-    def __init__(self, row_of: Callable[[int], Row], numbers: Sequence[int], file: Any, bad: BadSamples) -> None:
-        self.row_of, self.numbers, self.bad = row_of, numbers, bad
-        self.lengths = [getattr(file, "own_lengths", file.lengths)[number] for number in numbers]
+    def __init__(
+        self, row_of: Callable[[int], Row], numbers: Sequence[int], lengths: Sequence[int], file: Queries | Documents
+    ) -> None:
+        self.row_of, self.numbers, self.bad = row_of, numbers, file.bad
+        self.lengths = [lengths[number] for number in numbers]
         self.first_slots = list(accumulate((file.marker_counts[number] for number in numbers), initial=0))
 
     def place(self, sample: int) -> str:
@@ -57,11 +58,11 @@ def retrieval_scores(model: OneGen, data: Queries, cfg: CommonFlags, world: Worl
             vectors[batch.slots] = unit_vectors(batch)
         return world.sum(vectors)
 
-    positive_rows = _Rows(documents.row, sorted({marker.document for _, marker in pairs}), documents, documents.bad)
+    positive_rows = _Rows(documents.row, sorted({marker.document for _, marker in pairs}), documents.lengths, documents)
     first_slot = dict(zip(positive_rows.numbers, positive_rows.first_slots, strict=False))
     columns = [(query, first_slot[one.document] + one.number, documents.slot(one)) for query, one in pairs]
     pair_queries, pair_rows, pair_slots = torch.tensor(columns, device=device).T
-    queries = on_every_rank(_Rows(data.load, records, data, data.bad))  # (queries, width)
+    queries = on_every_rank(_Rows(data.load, records, data.own_lengths, data))  # (queries, width)
     scores = (queries[pair_queries] * on_every_rank(positive_rows)[pair_rows]).sum(-1)
     best = queries.new_full((len(queries),), -torch.inf).scatter_reduce(0, pair_queries, scores, "amax")
 

@@ -1,17 +1,12 @@
 """The first pass over a file of conversations: every record is checked, and what is odd is reported once."""
 
-import inspect
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from common.errors import UserError, list_problems
+from common.describing import describe_lengths
 from common.flags import CommonFlags
-from common.indexed_records import IndexedRecords
-from common.run_folder import file_fingerprint
-from common.scan import scan
+from common.records import IndexedRecords
+from common.scan import Scanned, code_fingerprint, scan
 from common.world import World
 from recipes.onegen.rows import RowMaker
 
@@ -35,26 +30,15 @@ def scan_conversations(
     key: Any,
     cfg: CommonFlags,
     world: World,
-) -> list[Any]:
+) -> Scanned:
     """`measure` of each record's value. A collective."""
-
-    def measure_or_complain(record: int) -> list[Any] | str:
-        try:
-            return measure(records.value(record))
-        except UserError as error:
-            return str(error)
-
-    code = [file_fingerprint(path) for path in sorted(Path(inspect.getfile(RowMaker)).parent.glob("*.py"))]
-    key = [key, records.fingerprint, maker.vocabulary.fingerprint(), sorted(maker.stop_ids), vars(maker.form), code]
-    measured = scan(records.path.name, len(records), measure_or_complain, lambda record: (), key, cfg, world)
-    if problems := [f"{records.place(n)}: {one}" for n, one in enumerate(measured) if isinstance(one, str)]:
-        raise UserError(list_problems(f"{len(problems)} of {len(measured)} records are bad:", problems))
-    return measured
+    key = [key, records.fingerprint, maker.vocabulary.fingerprint(), sorted(maker.stop_ids), vars(maker.form)]
+    key += [code_fingerprint(__file__)]
+    return scan(records.path, len(records), lambda record: measure(records.value(record)), key, cfg, world)
 
 
 def describe(records: IndexedRecords, what: str, lengths: Any, remarks: list[list[str]]) -> str:
-    shortest, median, longest = np.percentile(lengths, [0, 50, 100])
-    lines = [f"{records.path}: {what}. Lengths: {shortest:.0f} to {longest:.0f}, median {median:.0f}."]
+    lines = [f"{records.path}: {what}. {describe_lengths(lengths)}"]
     for name, text in REMARKS.items():
         if found := [number for number, own in enumerate(remarks) if name in own]:
             lines.append(f"warning: {len(found):,} records {text}. The first: {records.place(found[0])}")

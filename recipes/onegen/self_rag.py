@@ -28,20 +28,21 @@ UTILITY = {f"[Utility:{level}]": (level - 3) / 2 for level in range(1, 6)}
 
 @dataclass(kw_only=True)
 class SelfRagFlags:
+    # --- Self-RAG
     embed_template: str | None = None
-    """Self-RAG: the text around a passage, as the training documents have it, with {input} for the passage."""
+    """The text around a passage, as the training documents have it, with {input} for the passage."""
     mode: Literal["always", "never", "adaptive"] = "adaptive"
-    """Self-RAG: when to retrieve."""
+    """When to retrieve."""
     threshold: float = 0.2
-    """Self-RAG: adaptive mode retrieves when [Retrieval]'s share against [No Retrieval] is above this."""
+    """Adaptive mode retrieves when [Retrieval]'s share against [No Retrieval] is above this."""
     ndocs: int = 10
-    """Self-RAG: passages that are answered from."""
+    """Passages that are answered from."""
     max_new_tokens: int = 100
-    """Self-RAG: an answer is cut here."""
+    """An answer is cut here."""
     closed: bool = False
-    """Self-RAG: for tasks with fixed choices. An answer's scores are summed over the passages."""
+    """For tasks with fixed choices. An answer's scores are summed over the passages."""
     add_bos_token: bool = False
-    """Self-RAG: start each prompt and passage with BOS."""
+    """Start each prompt and passage with BOS."""
 
 
 class SelfRagTask:

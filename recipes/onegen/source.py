@@ -9,6 +9,7 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.export import TrainedWeights, copy_companions, staged, write_resized
+from common.export_record import write_record
 from common.files import write_json
 from common.model_folder import INDEX, ModelFolder
 from common.new_tokens import ResizedTables
@@ -19,7 +20,6 @@ from recipes.onegen.flags import row_formats
 from recipes.onegen.model import OneGen
 
 TABLES = ("model.embed_tokens.weight", "lm_head.weight")
-RECORD, RECORD_FORMAT, RECORD_VERSION = "plainloop.json", "plainloop-onegen", 1
 
 
 class Source:
@@ -62,5 +62,5 @@ def export_onegen(
         source.vocabulary.save(staging)
         write_json(staging / "config.json", stored.config | source.resized | {"architectures": [stock_class(stored)]})
         formats = dict(zip(("query", "document"), map(asdict, row_formats(flags)), strict=True))
-        write_json(staging / RECORD, {"format": RECORD_FORMAT, "format_version": RECORD_VERSION, **formats})
+        write_record(staging, "onegen", formats)
         write_resized(model, trained, source.weights, layout, staging)

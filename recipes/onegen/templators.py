@@ -8,6 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from common.errors import UserError
+from common.limits import MOST_PARTS, MOST_TEXT_CHARACTERS, as_text, require_at_most
 
 CHAT = "ChatTemplator"  # the tokenizer's own chat template
 
@@ -125,12 +126,15 @@ def parse_conversation(record: Any) -> Conversation:
     messages = record.get("messages") if isinstance(record, dict) else None
     if not isinstance(messages, list) or not messages:
         raise UserError("it needs a list of `messages`.")
-    if not all(isinstance(one, dict) and isinstance(one.get("content"), str) for one in messages):
+    if not all(isinstance(one, dict) and "content" in one for one in messages):
         raise UserError("each message needs a `role`, and a `content` in quotes.")
-    system = messages[0]["content"] if messages[0].get("role") == "system" else None
+    texts = [as_text(one["content"], f"message {number}") for number, one in enumerate(messages)]
+    require_at_most(MOST_PARTS, len(texts), "messages")
+    require_at_most(MOST_TEXT_CHARACTERS, sum(map(len, texts)), "characters")
+    system = texts[0] if messages[0].get("role") == "system" else None
     turns: list[Any] = messages[system is not None :]
     for number, role in enumerate([message.get("role") for message in turns] or [None]):
         if role != (wanted := ("user", "assistant")[number % 2]):
             place = number + (system is not None)
             raise UserError(f"message {place} must have the role {wanted}, not {role!r}.")
-    return Conversation(system, [message["content"] for message in turns])
+    return Conversation(system, texts[system is not None :])

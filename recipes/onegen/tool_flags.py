@@ -13,6 +13,7 @@ from recipes.onegen.trained import TrainedModel
 
 @dataclass(kw_only=True)
 class ModelFlags:
+    # --- Model
     load: NeededText = UNSET
     """A run folder, a model folder or a hub id."""
     workflow: Path | None = None

@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import UserError
+from common.export_record import RECORD, read_record
 from common.loader import to_device
 from common.packing import plan_passes
-from common.records import read_json_object
 from common.weights import load_unsharded
 from recipes.onegen.batch import pack_all_markers
 from recipes.onegen.flags import row_formats
 from recipes.onegen.model import OneGen
 from recipes.onegen.rows import Row, RowFormat, RowMaker
-from recipes.onegen.source import RECORD, RECORD_FORMAT, RECORD_VERSION, Source
+from recipes.onegen.source import Source
 from recipes.onegen.workflow import read_workflow
 
 TOKENS_PER_PASS = 8192
@@ -54,9 +54,6 @@ class TrainedModel:
 
 
 def _recorded(folder: Path) -> tuple[RowFormat, RowFormat]:
-    record = read_json_object(folder / RECORD) if (folder / RECORD).exists() else {}
-    if record.get("format") != RECORD_FORMAT:
+    if not (record := read_record(folder, "onegen")):
         raise UserError(f"{folder} was not written by train_onegen.py. Give the --workflow that it was trained with.")
-    if record["format_version"] > RECORD_VERSION:
-        raise UserError(f"{folder} was written by a newer plainloop. Upgrade to use it.")
     return RowFormat(**record["query"]), RowFormat(**record["document"])

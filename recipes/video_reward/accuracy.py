@@ -29,7 +29,7 @@ def accuracies(gaps: np.ndarray, labels: np.ndarray) -> dict[str, float]:
     return {name: float(value) for name, value in scores.items()}
 
 
-def validation_scores(rewards: np.ndarray, labels: np.ndarray, dimensions: Sequence[str]) -> dict[str, float]:
+def accuracy_scores(rewards: np.ndarray, labels: np.ndarray, dimensions: Sequence[str]) -> dict[str, float]:
     """From raw rewards (pairs, 2, dimensions) and labels (pairs, dimensions)."""
     scores: dict[str, float] = {}
     for number, dimension in enumerate(dimensions if len(rewards) else []):

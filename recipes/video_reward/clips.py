@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -115,7 +116,12 @@ class ClipMaker:
     def _decode(self, path: Path) -> dict[str, Tensor]:
         video = probe(path)
         indices = self._indices(video)
-        frames = torch.from_numpy(read_frames(video, indices)).permute(0, 3, 1, 2)
-        shape = self._shape(video, indices, *frames.shape[2:])
-        resized = torch.cat([resize(some, (shape.height, shape.width)).byte() for some in frames.split(4)])
+
+        def shrink(pixels: np.ndarray) -> np.ndarray:
+            frame = torch.from_numpy(pixels.copy()).permute(2, 0, 1)
+            size = self.backbone.frame_size(self.rule, *frame.shape[1:])
+            return resize(frame[None], size)[0].byte().permute(1, 2, 0).numpy()
+
+        resized = torch.from_numpy(read_frames(video, indices, shrink)).permute(0, 3, 1, 2)
+        shape = self._shape(video, indices, video.height, video.width)
         return {"frames": resized, "seconds": torch.tensor([*shape.seconds, shape.duration], dtype=torch.float64)}

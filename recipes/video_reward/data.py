@@ -1,26 +1,26 @@
 """Pairs whose clips are checked once, and then decoded in workers."""
 
-import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from common.errors import MediaError, UserError, list_problems
+from common.describing import describe_lengths
+from common.errors import BadData, MediaError, UserError, all_problems_at_once, bad_records
 from common.faults import BadSamples
-from common.images import find_media
-from common.run_folder import file_fingerprint
-from common.scan import cache_root, scan
+from common.files import digest
+from common.media_paths import find_media, media_folders
+from common.scan import cache_root, code_fingerprint, scan
 from common.world import World
 from recipes.video_reward.clips import ClipMaker, Clips, LoadedClip
 from recipes.video_reward.flags import RewardFlags
 from recipes.video_reward.frame_cache import FrameCache
-from recipes.video_reward.pairs import TIE, Pair, PairFile, check_labels_suit, media_folders, split_by_prompt
+from recipes.video_reward.pairs import TIE, Pair, PairFile, check_labels_suit, split_by_prompt
 from recipes.video_reward.source import Source
 
 
@@ -37,28 +37,20 @@ class PairData:
         self, path: Path, pairs: Sequence[Pair], maker: ClipMaker, cfg: RewardFlags, world: World, thorough: bool
     ) -> None:
         self.path, self.pairs, self.maker, self.thorough = path, pairs, maker, thorough
-        self.folders = media_folders(path, cfg.data_dir)
-        code = [file_fingerprint(one) for one in sorted(Path(inspect.getfile(ClipMaker)).parent.glob("*.py"))]
-        key = [
-            [pair.clips for pair in pairs],
-            asdict(maker.settings),
-            maker.before,
-            maker.vocabulary.fingerprint(),
-            code,
-        ]
-        key += [maker.backbone.tower_sizes.to_diff_dict()]
-        measured = scan(path.name, len(pairs), self._measure, self._paths, key, cfg, world, thorough)
-        if too_long := [
-            f"{self.place(n)}: {max(one[0]):,}" for n, one in enumerate(measured) if max(one[0]) > cfg.max_length
-        ]:
-            heading = f"clips have more tokens than --max-length {cfg.max_length}. Raise it, or give --num-frames:"
-            raise UserError(list_problems(heading, too_long))
+        self.folders, self.max_length = media_folders(path, cfg.data_dir), cfg.max_length
+        self._length = lru_cache(1024)(maker.length)  # a clip often stands in several pairs nearby
+        key: list[Any] = [_fingerprint(pairs), asdict(maker.settings), maker.before, maker.vocabulary.fingerprint()]
+        key += [maker.backbone.tower_sizes.to_diff_dict(), cfg.max_length, code_fingerprint(__file__)]
+        measured, problems = scan(path, len(pairs), self._measure, key, cfg, world, self._paths, thorough)
+        if problems:
+            problems |= {n: one[1] for n, one in enumerate(measured) if one and one[1]}
+            raise bad_records(problems, self.place, len(pairs))
         # Unreadable pairs keep their places, so that repairing a file does not shift the order.
         self.lengths = [sum(lengths) for lengths, _ in measured]
         self.bad = BadSamples(len(pairs), cfg)
         self.bad.add({n: f"{self.place(n)}: {fault}" for n, (_, fault) in enumerate(measured) if fault}, world)
         if len(self.bad.problems) == len(pairs):
-            raise UserError(f"no pair of {path} has two readable clips. Check --data-dir.")
+            raise BadData(f"no pair of {path} has two readable clips. Check --data-dir.")
 
     def place(self, sample: int) -> str:
         return self.pairs[sample].place
@@ -76,8 +68,7 @@ class PairData:
         )
 
     def describe(self, purpose: str) -> str:
-        shortest, median, longest = np.percentile(self.lengths, [0, 50, 100])
-        return f"{purpose}: {len(self.pairs):,} pairs of {shortest:.0f} to {longest:.0f} tokens, median {median:.0f}."
+        return f"{purpose}: {len(self.pairs):,} pairs, {sum(self.lengths):,} tokens. {describe_lengths(self.lengths)}"
 
     def show_sample(self) -> str:
         pair, (clip, _) = self.load(next(n for n in range(len(self.pairs)) if n not in self.bad.problems))
@@ -93,7 +84,10 @@ class PairData:
         """Each clip's tokens, and why the pair cannot be read, if so."""
         lengths = [1]
         try:
-            lengths = [self.maker.length(path, self.pairs[sample].clips[0].prompt) for path in self._paths(sample)]
+            lengths = [self._length(path, self.pairs[sample].clips[0].prompt) for path in self._paths(sample)]
+            if max(lengths) > self.max_length:  # before any decoding, which could fill the memory
+                limit = f"past --max-length {self.max_length}. Raise it, or give --num-frames."
+                raise UserError(f"a clip has {max(lengths):,} tokens, {limit}")
             if self.thorough:
                 self.load(sample)
         except MediaError as error:
@@ -101,28 +95,41 @@ class PairData:
         return lengths, None
 
 
+def _fingerprint(pairs: Sequence[Pair]) -> str:
+    return digest(
+        [digest([pair.clips for pair in pairs[start : start + 4096]]) for start in range(0, len(pairs), 4096)]
+    )
+
+
 def open_data(file: PairFile, source: Source, cfg: Any, world: World) -> tuple[PairData, PairData | None]:
     """Training and validation pairs. A collective."""
-
-    def pairs_of(file: PairFile, limit: int | None) -> list[Pair]:
-        pairs, description = file.pairs(source.settings.eval_dim)
-        world.print(description)
-        return [pair for pair in pairs[:limit] if cfg.use_tied_data or set(pair.labels) != {TIE}]
-
-    training, validation = pairs_of(file, cfg.max_samples), []
-    if cfg.val_path:
-        validation = pairs_of(PairFile(cfg.val_path), cfg.val_max_samples)
-    elif cfg.val_fraction and training:
-        training, validation = split_by_prompt(training, cfg.val_fraction, cfg.seed)
-    check_labels_suit(cfg.loss_type, training)
-
     cache = FrameCache(cache_root(cfg) / "frames", cfg.frame_cache_gib) if cfg.frame_cache_gib else None
     if cache and world.local_rank == 0:
         cache.shrink()
-    maker, validation = ClipMaker(source, cache), validation[: cfg.val_max_samples]
-    train_data = PairData(file.path, training, maker, cfg, world, thorough=cfg.check)
-    world.print(train_data.describe("Training"))
-    # A bad validation clip must show now, not at the first evaluation.
-    val_data = PairData(cfg.val_path or file.path, validation, maker, cfg, world, thorough=True) if validation else None
-    world.print(val_data.describe("Validation") if val_data else "Without validation, the export cannot normalise.")
+    maker = ClipMaker(source, cache)
+
+    def pairs_of(open_file: Callable[[], PairFile], limit: int | None) -> list[Pair]:
+        pairs, description = attempt(lambda: open_file().pairs(source.settings.eval_dim)) or ([], "")
+        if description:
+            world.print(description)
+        return [pair for pair in pairs[:limit] if cfg.use_tied_data or set(pair.labels) != {TIE}]
+
+    def open_pairs(purpose: str, path: Path, pairs: list[Pair], thorough: bool) -> PairData:
+        data = PairData(path, pairs, maker, cfg, world, thorough)
+        world.print(data.describe(purpose))
+        return data
+
+    with all_problems_at_once() as attempt:
+        training, validation, val_data = pairs_of(lambda: file, cfg.max_samples), [], None
+        if cfg.val_path:
+            validation = pairs_of(lambda: PairFile(cfg.val_path), cfg.val_max_samples)
+        elif cfg.val_fraction and training:
+            training, validation = split_by_prompt(training, cfg.val_fraction, cfg.seed)
+        check_labels_suit(cfg.loss_type, training)
+        train_data = attempt(lambda: open_pairs("Training", file.path, training, thorough=cfg.check))
+        # A bad validation clip must show now, not at the first evaluation.
+        if validation := validation[: cfg.val_max_samples]:
+            val_data = attempt(lambda: open_pairs("Validation", cfg.val_path or file.path, validation, thorough=True))
+    if val_data is None:
+        world.print("Without validation, the export cannot normalise.")
     return train_data, val_data

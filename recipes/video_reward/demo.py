@@ -12,8 +12,7 @@ import torch
 from common.files import write_json
 from common.loader import to_device
 from common.run_folder import make_demo_folder
-from common.sharding import allocate
-from common.weights import load_weights, match_layout
+from common.weights import load_unsharded
 from common.world import pick_device
 from recipes.video_reward.data import PairData
 from recipes.video_reward.flags import RewardFlags
@@ -36,7 +35,6 @@ DEFAULTS = {
     "max_frame_pixels": SIDE**2,
     "frame_cache_gib": 0.1,
     "eval_every": 100,
-    "log_every": 10,
     "save_epochs": 0,
     "num_workers": 0,
 }
@@ -66,9 +64,7 @@ def prepare(cfg: Flags) -> Flags:
 def report(start: Source, held_out: PairData, run: Path) -> None:
     """Score the starting model and the export, both loaded from disk. A gap of exactly 0 counts as a guess."""
     device, untrained = pick_device(), RewardModel(start).eval()
-    layout = match_layout(untrained, start.weights, start.stored_as)
-    allocate(untrained, device)
-    load_weights(untrained, start.weights, layout)
+    load_unsharded(untrained, start.weights, start.stored_as, device, torch.float32)
     batch = to_device(
         held_out.collate([held_out.load(n) for n in range(min(len(held_out.pairs), PAIRS["val"]))], []), device
     )

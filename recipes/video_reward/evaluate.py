@@ -11,21 +11,24 @@ from pathlib import Path
 
 import numpy as np
 
+from common.command_line import parse_flags
 from common.errors import UserError, list_problems
-from common.files import write_json
-from common.flags import CommonFlags, parse_flags
+from common.files import digest, write_json
+from common.flags import CommonFlags
 from common.job import errors_end_the_job
+from common.media_paths import media_folders
 from common.pieces import require_new
 from common.records import read_records
-from common.scan import cache_root, digest
+from common.scan import cache_root
 from common.world import World, join_world
 from recipes.video_reward.accuracy import accuracies
-from recipes.video_reward.pairs import OVERALL, Clip, Pair, PairFile, media_folders
+from recipes.video_reward.pairs import OVERALL, Clip, Pair, PairFile
 from recipes.video_reward.scoring import ScoringFlags, scores_key, write_scores
 
 
 @dataclass
 class Config(ScoringFlags):
+    # --- Model and data
     output: Path | None = None
     """Gets the clips' scores. Default: a file in ~/.cache/plainloop, which a rerun uses again."""
     json: Path | None = None

@@ -34,6 +34,7 @@ def read_data_json(path: Path) -> dict[str, Any]:
         "val_max_samples": basic.get("val_max_samples", int, None),
         "no_shuffle": not file.section("dataloader_param", is_required=False).get("shuffle", bool, True),
     }
+    file.refuse_mistyped_keys()
     return {name: value for name, value in flags.items() if value is not None}
 
 
@@ -59,4 +60,5 @@ def read_model_json(path: Path) -> dict[str, Any]:
         "special_token_lr": None if trains_rows else 0.0,
         "recompute": any(one.get("recompute_granularity", str, None) for one in (tower, decoder)),
     }
+    file.refuse_mistyped_keys()
     return {name: value for name, value in flags.items() if value is not None}

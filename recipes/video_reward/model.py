@@ -14,13 +14,11 @@ from common.flags import CommonFlags
 from common.flops import causal_pairs, flops_per_token, matrices_of
 from common.lora import add_lora, is_lora_weight, lora_flags
 from common.new_tokens import NEW_ROWS, NewRows
-from common.records import read_json_object
 from common.sharding import fill_rows, parameters_on_meta
+from common.text_files import read_json_object
 from recipes.video_reward.backbones import PIXELS
 from recipes.video_reward.clips import Clips
 from recipes.video_reward.source import Source
-
-PARTS = ("llm", "head", "vision", "merger", "special_tokens")
 
 
 class RewardModel(nn.Module):
@@ -131,14 +129,6 @@ class RewardModel(nn.Module):
         for module, sides in ({} if self.source.merges_adapters else self.source.adapters).items():
             for side, tensor in sides.items():
                 fill_rows(self.get_parameter(f"{module}.lora_{side}.default.weight"), tensor)
-
-    def describe_training(self, rates: Mapping[str, float]) -> str:
-        counts = dict.fromkeys(PARTS, 0)
-        for name, parameter in self.named_parameters():
-            counts[self.part_of(name)] += parameter.numel() * parameter.requires_grad
-        return "\n".join(
-            f"{part}: " + (f"{n:,} train at rate {rates[part]:g}" if n else "frozen") for part, n in counts.items()
-        )
 
     def count_flops(self, clips: Clips) -> float:
         if not clips.lengths:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from numpy.random import RandomState
 
-from common.errors import UserError, list_problems
-from common.images import find_media
-from common.settings import suggestion
+from common.errors import BadData, UserError, describe_bad, list_problems, suggestion
+from common.limits import as_text
+from common.media_paths import require_local
 from recipes.video_reward.table import Table, column_key, read_table
 
 COLUMNS = ("path_A", "path_B", "prompt")
@@ -33,15 +33,11 @@ class Pair(NamedTuple):
     opinions: tuple[tuple[float, ...], ...]  # A's and B's scores, by dimension; 0 where missing
 
 
-def media_folders(path: Path, data_dir: Path | None) -> list[Path]:
-    return [data_dir] if data_dir else [path.parent, Path()]
-
-
 def clip_of(row: dict[str, str], column: str) -> Clip:
     if not (name := row.get(column_key(column), "").strip()):
         raise UserError(f"{column} is empty.")
-    find_media(name, [Path()])  # refuses a URL
-    return Clip(name, row.get("prompt", ""))
+    require_local(name)
+    return Clip(name, as_text(row.get("prompt", ""), "the prompt"))
 
 
 def dimensions_in(table: Table) -> list[str]:
@@ -71,10 +67,10 @@ class PairFile:
         """With a count of the labels."""
         for name in dimensions:
             if not (self.has(name) or self.has(f"MOS_A_{name}")):
-                raise UserError(
+                raise BadData(
                     f"{self.path} has no column {name}. See --eval-dim.{suggestion(name, self.table.columns)}"
                 )
-        pairs, problems, strays = [], [], []
+        pairs, problems, strays = [], list(self.table.problems), []
         keys = [column_key(name) for name in dimensions]
         for place, row in zip(self.table.places, self.table.rows, strict=True):
             cells = [row.get(key, "").strip().casefold() for key in keys]
@@ -86,7 +82,7 @@ class PairFile:
             except UserError as error:
                 problems.append(f"{place}: {error}")
         if problems:
-            raise UserError(list_problems(f"{len(problems)} of {len(self.table.rows)} rows are bad:", problems))
+            raise BadData(describe_bad(problems, len(pairs) + len(problems)), rest=(pairs, ""))
         lines = [f"{self.path}: {len(pairs):,} pairs."]
         for name, counts in zip(
             dimensions, map(Counter, zip(*(pair.labels for pair in pairs), strict=True)), strict=True

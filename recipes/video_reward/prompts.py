@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from common.errors import UserError
-from common.records import read_text
 from common.settings import Settings
+from common.text_files import read_text
 
 TemplateType = Literal["none", "simple", "video_score", "detailed", "detailed_special"]
 

@@ -9,13 +9,15 @@ If it is interrupted, run the same command again, on any number of devices.
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.errors import UserError, list_problems
-from common.flags import parse_flags
+from common.command_line import parse_flags
+from common.errors import BadData, UserError, describe_bad, list_problems
 from common.job import errors_end_the_job
+from common.media_paths import media_folders
 from common.pieces import require_new
-from common.records import read_records, read_text
+from common.records import read_records
+from common.text_files import read_text
 from common.world import World, join_world
-from recipes.video_reward.pairs import Clip, clip_of, media_folders
+from recipes.video_reward.pairs import Clip, clip_of
 from recipes.video_reward.scoring import ScoringFlags, scores_key, write_scores
 from recipes.video_reward.table import column_key, read_table
 
@@ -24,6 +26,7 @@ SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".gif")
 
 @dataclass
 class Config(ScoringFlags):
+    # --- Model and data
     prompt: str | None = None
     """For clips without one of their own. In a folder, a clip's own is in the .txt file of its name."""
 
@@ -46,7 +49,8 @@ def clips_in_folder(folder: Path, prompt: str | None) -> list[Clip]:
 def clips_in_file(path: Path, prompt: str | None) -> list[Clip]:
     """Each once, in the file's order."""
     own = ["prompt"] * (prompt is None)
-    table, clips, problems = read_table(path, ["path", *own], ["path_A", "path_B", *own]), [], []
+    table, clips = read_table(path, ["path", *own], ["path_A", "path_B", *own]), []
+    problems = list(table.problems)
     columns = ["path"] if "path" in map(column_key, table.columns) else ["path_A", "path_B"]
     for place, row in zip(table.places, table.rows, strict=True):
         try:
@@ -54,7 +58,7 @@ def clips_in_file(path: Path, prompt: str | None) -> list[Clip]:
         except UserError as error:
             problems.append(f"{place}: {error}")
     if problems:
-        raise UserError(list_problems(f"{len(problems)} of {len(table.rows)} rows are bad:", problems))
+        raise BadData(describe_bad(problems, len(table.rows) + len(table.problems)))
     return list(dict.fromkeys(clips))
 
 

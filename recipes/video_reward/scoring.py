@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from common.errors import MediaError, UserError
+from common.files import file_stamp
 from common.flags import UNSET, NeededPath, NeededText, Precision
-from common.images import find_media
+from common.media_paths import find_media
 from common.pieces import Pieces
-from common.scan import file_stamp
+from common.progress import say
 from common.settings import Settings
 from common.workers import in_workers
 from common.world import World
@@ -30,6 +30,7 @@ CLIPS_PER_PIECE = 64  # what an interruption can cost each rank
 
 @dataclass
 class ScoringFlags(ModelChoices):
+    # --- Model and data
     load: NeededText = UNSET
     """A run folder, or a checkpoint of the original's; a folder or a hub id."""
     data_path: NeededPath = UNSET
@@ -42,6 +43,8 @@ class ScoringFlags(ModelChoices):
     """Do not normalise the scores."""
     mm_data: Path | None = None
     """MindSpeed-MM's data.json, whose frame settings and inference_param become the defaults."""
+
+    # --- Memory and speed
     max_length: int = 16384
     """A clip with more tokens gets an error instead of scores."""
     batch_size: int = 4
@@ -76,7 +79,7 @@ class ScoringFlags(ModelChoices):
 
 def scores_key(scorer: Scorer, clips: Sequence[Clip], folders: list[Path], cfg: ScoringFlags) -> Any:
     """All that the scores depend on."""
-    files = [file_stamp(find_media(clip.name, folders)) for clip in clips]
+    files = [file_stamp(find_media(clip.name, folders).absolute()) for clip in clips]
     return [
         scorer.source.fingerprint(),
         asdict(scorer.source.settings),
@@ -117,7 +120,7 @@ def write_scores(
             for number, fault in faults.items():
                 line: dict[str, Any] = {"path": clips[number].name, "prompt": clips[number].prompt}
                 if fault:
-                    tqdm.write(f"Skipping: {fault}")
+                    say(f"Skipping: {fault}")
                     yield line | dict.fromkeys([*scorer.dimensions, *[OVERALL] * sums_up]) | {"error": fault}
                 else:
                     own = next(scores)

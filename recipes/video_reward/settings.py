@@ -18,10 +18,13 @@ Pooling = Literal["special", "last", "mean"]
 class ModelChoices:
     """The flags that the script and the tools share. Unset, each is the checkpoint's."""
 
+    # --- Model and data
     base_model: str | None = None
     """For a checkpoint of the original's: the base model, in place of the one that it names."""
     checkpoint_step: int | None = None
     """For the same: which of its checkpoint-N folders. Default: the highest."""
+
+    # --- Prompt and rewards (unset: as the checkpoint)
     prompts: Path | None = None
     """A JSON file of templates, or VideoAlign's prompt_template.py. The original's checkpoints need it."""
     prompt_template_type: TemplateType | None = None
@@ -30,6 +33,8 @@ class ModelChoices:
     """The dimensions. Default: the training file's columns of labels."""
     reward_token: Pooling | None = None
     """Where rewards are read: at a token of each dimension's (the default), at the last, or averaged over all."""
+
+    # --- Frames (unset: as the checkpoint)
     sample_type: SampleType | None = None
     """uniform (the default): frames spread over the clip. multi_pts: four bursts of six."""
     fps: float | None = None

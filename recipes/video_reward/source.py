@@ -12,6 +12,7 @@ from torch import Size, Tensor, nn
 
 from common.errors import UserError, list_problems
 from common.export import TrainedWeights, changed_keys, copy_companions, staged, write_resized
+from common.export_record import write_record
 from common.files import write_json
 from common.model_folder import FLOAT_TYPES, INDEX, TensorSpec
 from common.new_tokens import CHOSEN, NEW_ROWS, ResizedTables
@@ -19,14 +20,7 @@ from common.vocabulary import Vocabulary
 from common.weights import Layout, Stored
 from recipes.video_reward.backbones import find_backbone
 from recipes.video_reward.settings import RewardSettings
-from recipes.video_reward.starting_point import (
-    LORA_FLAGS,
-    RECORD,
-    RECORD_FORMAT,
-    RECORD_VERSION,
-    THEIR_DIMENSIONS,
-    StartingPoint,
-)
+from recipes.video_reward.starting_point import LORA_FLAGS, THEIR_DIMENSIONS, StartingPoint
 
 HEAD, LANGUAGE_HEAD = "rm_head.weight", "lm_head.weight"
 LORA_KEY = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
@@ -161,6 +155,5 @@ def export_reward_model(
             config["text_config"] = config["text_config"] | source.resized
         write_json(staging / "config.json", config)
         record = {"settings": asdict(source.settings), "lora": {name: flags[name] for name in LORA_FLAGS}}
-        record |= {"calibration": calibration}
-        write_json(staging / RECORD, {"format": RECORD_FORMAT, "format_version": RECORD_VERSION, **record})
+        write_record(staging, "video-reward", record | {"calibration": calibration})
         write_resized(model, trained, source.weights, layout, staging)

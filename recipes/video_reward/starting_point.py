@@ -10,13 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from common.errors import UserError
+from common.export_record import read_record
 from common.model_folder import ModelFolder
-from common.records import read_json_object
 from common.settings import Settings
 from common.weight_files import read_weight_file
 from recipes.video_reward.prompts import CONSTANTS, reward_token
 
-RECORD, RECORD_FORMAT, RECORD_VERSION = "plainloop.json", "plainloop-video-reward", 1
 THEIR_CONFIG, THEIR_DIMENSIONS = "model_config.json", ("VQ", "MQ", "TA")
 LORA_FLAGS = ("lora_rank", "lora_alpha", "lora_dropout", "use_rslora", "vision_lora", "num_lora_modules")
 
@@ -50,10 +49,7 @@ def open_starting_point(
     if base_model or step is not None:
         raise UserError(f"--base-model and --checkpoint-step are for the original's checkpoints, and {folder} is none.")
     start = StartingPoint(ModelFolder(folder), path=folder)
-    record = read_json_object(folder / RECORD) if (folder / RECORD).exists() else {}
-    if record.get("format") == RECORD_FORMAT:
-        if record["format_version"] > RECORD_VERSION:
-            raise UserError(f"{folder} was written by a newer plainloop. Upgrade to use it.")
+    if record := read_record(folder, "video-reward"):
         start.settings, start.lora, start.calibration = (record[key] for key in ("settings", "lora", "calibration"))
         if (adapter := folder / "adapter/adapter_model.safetensors").exists():
             tensors = read_weight_file(adapter).items()

@@ -1,16 +1,17 @@
 """A CSV file as spreadsheets save it, or JSON records with the same keys."""
 
 import csv
-import io
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from common.errors import UserError, list_problems
+from common.errors import BadData, UserError, suggestion
 from common.flags import notify
-from common.records import read_records, read_text
-from common.settings import suggestion
+from common.limits import MOST_TEXT_CHARACTERS
+from common.records import read_records
+from common.text_files import NotUnicode, open_text, read_lines
 
 DELIMITERS = ",;\t|"
 LINES_ABOVE_THE_HEADER = 50
@@ -20,39 +21,45 @@ class Table(NamedTuple):
     columns: list[str]  # as the file spells them
     places: list[str]  # of each row, for messages
     rows: list[dict[str, str]]  # by `column_key`
+    problems: list[str]  # of the rows that are left out
 
 
+@lru_cache(256)  # it is asked about the same few names for every row
 def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lstrip("\ufeff")).casefold()
 
 
 def read_table(path: Path, *headers: Sequence[str]) -> Table:
     """The file must have all the columns of one of `headers`."""
-    text = _read_text(path)
-    table = _from_json(path) if re.match(r'\s*(\[\s*)?\{\s*"', text) else _from_csv(path, text, headers)
+    table = _from_json(path) if _holds_json(path) else _from_csv(path, _read_lines(path), headers)
     keys = [column_key(name) for name in table.columns if name.strip()]
     if repeated := [name for name in table.columns if keys.count(column_key(name)) > 1]:
-        raise UserError(f"{path} has the column {repeated[0]} twice.")
+        raise BadData(f"{path} has the column {repeated[0]} twice.")
     if not _has_one_of(headers, table.columns):
         missing = next(name for name in headers[0] if column_key(name) not in keys)
-        raise UserError(f"{path} has no column {missing}.{suggestion(missing, table.columns)}")
-    if not table.rows:
-        raise UserError(f"{path} holds no rows.")
+        raise BadData(f"{path} has no column {missing}.{suggestion(missing, table.columns)}")
+    if not (table.rows or table.problems):
+        raise BadData(f"{path} holds no rows.")
     return table
 
 
-def _read_text(path: Path) -> str:
+def _holds_json(path: Path) -> bool:
+    with open_text(path) as file:
+        return bool(re.match(r'[\s\ufeff]*(\[\s*)?\{\s*"', file.read(4096)))
+
+
+def _read_lines(path: Path) -> list[str]:
     try:
-        return read_text(path)
-    except UserError:
-        if not path.is_file():
-            raise
-        data = path.read_bytes()
-        # A Western spreadsheet's accents stand alone. Runs of such bytes are another script's, or UTF-8.
-        if re.search(rb"[\x80-\xff]{4}|[\xc2-\xc5][\x80-\xbf]|[\x00\x81\x8d\x8f\x90\x9d]", data):
-            raise
+        return list(read_lines(path))
+    except NotUnicode:
+        lines = []
+        for line in read_lines(path, "latin-1"):
+            # A Western spreadsheet's accents stand alone. Runs of such bytes are another script's, or UTF-8.
+            if re.search(r"[\x80-\xff]{4}|[\xc2-\xc5][\x80-\xbf]|[\x00\x81\x8d\x8f\x90\x9d]", line):
+                raise
+            lines.append(line.encode("latin-1").decode("cp1252"))
     notify(f"note: {path} is not UTF-8, and is read as Windows-1252.")
-    return data.decode("cp1252")
+    return lines
 
 
 def _has_one_of(headers: Sequence[Sequence[str]], cells: Sequence[str]) -> bool:
@@ -60,24 +67,27 @@ def _has_one_of(headers: Sequence[Sequence[str]], cells: Sequence[str]) -> bool:
 
 
 def _from_json(path: Path) -> Table:
-    records = read_records(path)
-    if strays := [place for place, value in records if not isinstance(value, dict)]:
-        raise UserError(list_problems("these records are not objects:", strays))
+    def checked(record: object) -> object:
+        if not isinstance(record, dict):
+            raise UserError("it must be an object.")
+        return record
+
+    records = read_records(path, checked)
     columns = {column_key(key): key for _, value in records for key in value}
     rows = [{column_key(key): "" if cell is None else str(cell) for key, cell in one.items()} for _, one in records]
-    return Table(list(columns.values()), [place for place, _ in records], rows)
+    return Table(list(columns.values()), [place for place, _ in records], rows, [])
 
 
-def _from_csv(path: Path, text: str, headers: Sequence[Sequence[str]]) -> Table:
-    lines = io.StringIO(text, newline="").readlines()
+def _from_csv(path: Path, lines: list[str], headers: Sequence[Sequence[str]]) -> Table:
+    csv.field_size_limit(MOST_TEXT_CHARACTERS)
     candidates = [(n, delimiter) for n in range(min(len(lines), LINES_ABOVE_THE_HEADER)) for delimiter in DELIMITERS]
     header_line, delimiter = next(
         (
             one
             for one in candidates
-            if _has_one_of(headers, re.split(re.escape(one[1]), lines[one[0]].replace('"', "")))
+            if _has_one_of(headers, re.split(re.escape(one[1]), lines[one[0]][: 10**5].replace('"', "")))
         ),
-        (0, max(DELIMITERS, key=text[:1000].count)),
+        (0, max(DELIMITERS, key="".join(lines[:5]).count)),
     )
     is_spaced = f"{delimiter} " in "".join(lines[header_line : header_line + 1])
     reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
@@ -91,10 +101,10 @@ def _from_csv(path: Path, text: str, headers: Sequence[Sequence[str]]) -> Table:
                 continue  # files joined by `cat` repeat their header
             if any(cell.strip() for cell in cells[len(keys) :]):
                 problems.append(f"{place}: {len(cells)} cells under {len(keys)} columns. Put the prompt in quotes.")
+                continue
             places.append(place)
             rows.append({key: cell.replace("\r\n", "\n") for key, cell in zip(keys, cells, strict=False)})
     except csv.Error as error:
-        raise UserError(f"{path}, line {line}: bad CSV ({error}). Write a quote inside quotes twice.") from None
-    if problems and _has_one_of(headers, columns):
-        raise UserError(list_problems(f"{len(problems)} of {len(rows)} rows are bad:", problems))
-    return Table(columns, places, rows)
+        remedy = "Close each quote, and write a quote inside quotes twice."
+        raise BadData(f"{path}, line {line}: bad CSV ({error}). {remedy}") from None
+    return Table(columns, places, rows, problems)

@@ -1,6 +1,6 @@
 """Reading chosen frames of a video through PyAV, decoding no more than they need."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,10 +10,12 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from common.errors import MediaError
+from common.limits import MOST_PIXELS
 
-MOST_PIXELS = 8192 * 8192
 MOST_FRAMES = 10**6
 DRAWN_OVER_EACH_OTHER = ("gif", "apng")  # every frame needs all those before it, whatever its flags say
+
+Shrink = Callable[[np.ndarray], np.ndarray]
 
 
 class Video(NamedTuple):
@@ -52,7 +54,9 @@ def probe(path: Path) -> Video:
         if kind == "gif" and not path.read_bytes().rstrip(b"\0\r\n ").endswith(b"\0;"):  # the format's trailer
             raise ValueError("it is truncated")
         if not 0 < stream.height * stream.width <= MOST_PIXELS:
-            raise ValueError(f"its frames are {stream.width} x {stream.height}")
+            raise ValueError(
+                f"its frames are {stream.width} x {stream.height}, and the limit is {MOST_PIXELS:,} pixels"
+            )
 
         shown = sorted({time for time in times if time is not None})
         rate = float(stream.average_rate or stream.guessed_rate or 25)
@@ -65,16 +69,16 @@ def probe(path: Path) -> Video:
         return Video(path, count, rate, stream.height, stream.width, times, keyframes)
 
 
-def read_frames(video: Video, indices: Sequence[int]) -> np.ndarray:
-    """(frames, height, width, 3), upright, in uint8 RGB."""
+def read_frames(video: Video, indices: Sequence[int], shrink: Shrink = lambda pixels: pixels) -> np.ndarray:
+    """(frames, height, width, 3), upright, in uint8 RGB. Each goes through `shrink` as soon as it is decoded."""
     wanted = sorted(set(indices))
-    found = _by_time(video, wanted) if video.keyframes else {}
+    found = _by_time(video, wanted, shrink) if video.keyframes else {}
     if len(found) < len(wanted):
-        found = _by_counting(video, wanted)
+        found = _by_counting(video, wanted, shrink)
     return np.stack([found[index] for index in indices])
 
 
-def _by_time(video: Video, wanted: list[int]) -> dict[int, np.ndarray]:
+def _by_time(video: Video, wanted: list[int], shrink: Shrink) -> dict[int, np.ndarray]:
     """Only from a keyframe to the last wanted frame that follows it, and there only frames that others refer to."""
     shown = sorted((time, number) for number, time in enumerate(video.times) if time is not None)
     index_at = {shown[index][0]: index for index in wanted}
@@ -94,19 +98,21 @@ def _by_time(video: Video, wanted: list[int]) -> dict[int, np.ndarray]:
                 if number + 1 not in needed:
                     frames += decoder.decode(None)
                     decoder.flush_buffers()
-                found |= {index_at[frame.pts]: _pixels(frame, video) for frame in frames if frame.pts in index_at}
+                found |= {
+                    index_at[frame.pts]: shrink(_pixels(frame, video)) for frame in frames if frame.pts in index_at
+                }
     return found
 
 
-def _by_counting(video: Video, wanted: list[int]) -> dict[int, np.ndarray]:
+def _by_counting(video: Video, wanted: list[int], shrink: Shrink) -> dict[int, np.ndarray]:
     with _opened(video.path) as (container, stream):
         found, number, frame = {}, -1, None
         for number, frame in zip(range(wanted[-1] + 1), container.decode(stream), strict=False):
             if number in wanted:
-                found[number] = _pixels(frame, video)
+                found[number] = shrink(_pixels(frame, video))
         if frame is None or number < 0.9 * wanted[-1]:  # some codecs have a few packets that show nothing
             raise ValueError(f"it is truncated or damaged: {number + 1} of {video.frames} frames decode")
-        return {index: found[index] if index in found else _pixels(frame, video) for index in wanted}
+        return {index: found[index] if index in found else shrink(_pixels(frame, video)) for index in wanted}
 
 
 def _pixels(frame: Any, video: Video) -> np.ndarray:

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from common.errors import UserError
-from common.indexed_records import IndexedRecords
+from common.records import IndexedRecords
 from recipes.anole.layouts import open_source
 from recipes.anole.rows import RowMaker
 from recipes.anole.vqgan import read_pixels

@@ -128,7 +128,11 @@ def test_image_tokens_learn_and_the_export_keeps_the_decoder_and_shared_norms(tm
     tool("convert", "--load", run, "--save", tmp_path / "meta")
     tool("convert", "--load", tmp_path / "meta", "--save", tmp_path / "hub")
     assert_identical(weights(tmp_path / "hub"), weights(run))
-    assert json.loads((tmp_path / "hub/plainloop.json").read_text()) == {"format_version": 1, "row_format": "original"}
+    assert json.loads((tmp_path / "hub/plainloop.json").read_text()) == {
+        "format": "plainloop-anole",
+        "format_version": 1,
+        "row_format": "original",
+    }
 
 
 def test_head_mode_changes_only_its_rows_and_redraws_only_when_asked(tmp_path):

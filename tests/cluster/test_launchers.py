@@ -85,7 +85,7 @@ def test_shellcheck_is_clean():
 @pytest.mark.parametrize("devices", ["8", "16"])
 @pytest.mark.parametrize("settings", sorted((ROOT / "launch/settings").iterdir()), ids=lambda path: path.stem)
 def test_the_full_size_settings_are_valid_flags(tmp_path, settings, devices):
-    from common.flags import parse_flags
+    from common.command_line import parse_flags
 
     (tmp_path / "sbatch").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
     (tmp_path / "sbatch").chmod(0o755)

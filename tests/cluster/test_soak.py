@@ -4,8 +4,7 @@ from tests.cases import CASES
 from tests.cluster.soak import soak
 
 
-@pytest.mark.slow
-@pytest.mark.shared_code
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", CASES)
 def test_a_run_killed_at_random_moments_ends_as_if_left_alone(recipe):
     result = soak(recipe, kills=8)

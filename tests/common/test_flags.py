@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from common.command_line import parse_flags
 from common.errors import UserError
-from common.flags import parse_duration, parse_flags
+from common.flags import parse_duration
 from train_ming_fsdp import Config
 
 

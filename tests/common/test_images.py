@@ -3,7 +3,8 @@ import pytest
 from PIL import Image
 
 from common.errors import UserError
-from common.images import find_media, image_size, load_image
+from common.images import image_size, load_image
+from common.media_paths import find_media
 
 GREYS = np.arange(0, 240, 20, dtype=np.uint8).reshape(3, 4)
 
@@ -44,3 +45,19 @@ def test_paths(tmp_path, monkeypatch):
         assert find_media(name, [tmp_path / "elsewhere", tmp_path]) == path
     with pytest.raises(UserError, match="is a URL"):
         find_media("https://example.invalid/a.png", [tmp_path])
+
+
+@pytest.mark.parametrize(
+    "pixels", [GREYS.astype(np.int32), GREYS.astype(np.int32) * 257, GREYS / np.float32(255)], ids=["8", "16", "float"]
+)
+def test_32_bit_pictures(tmp_path, pixels):
+    Image.fromarray(pixels).save(tmp_path / "picture.tiff")
+    assert np.array_equal(load_image(tmp_path / "picture.tiff", upright=True), np.stack([GREYS] * 3, axis=-1))
+
+
+@pytest.mark.parametrize(("ink", "expected"), [(0, 255 - GREYS), (255, GREYS)])
+def test_a_drawing_that_lies_in_its_alpha_stays_visible(tmp_path, ink, expected):
+    Image.fromarray(np.stack([np.full_like(GREYS, ink)] * 3 + [GREYS], axis=-1)).save(tmp_path / "drawing.png")
+    assert (
+        np.abs(np.asarray(load_image(tmp_path / "drawing.png", upright=True))[..., 0] - expected.astype(int)).max() <= 1
+    )

@@ -1,4 +1,6 @@
 import json
+import re
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -18,20 +20,25 @@ def path(tmp_path_factory):
 
 @given(
     RECORDS,
-    st.sampled_from(["list", "indented list", "lines", "spaced lines"]),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
-    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(["list", "indented list", "lines", "spaced lines", "commas", "joined", "indented"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.integers(1, 50),
 )
-def test_every_way_of_saving_gives_the_same_records(path, records, form, encoding, newline):
+def test_every_way_of_saving_gives_the_same_records(path, records, form, encoding, newline, read_size):
     lines = [json.dumps(record, ensure_ascii=False) for record in records]
     text = {
         "list": json.dumps(records),
         "indented list": json.dumps(records, indent=2, ensure_ascii=False),
         "lines": "\n".join(lines),
         "spaced lines": "\n" + " \n\n".join(lines) + "\n\n",
+        "commas": ",\n".join(lines),
+        "joined": "\n".join([lines[0], "\ufeff".join(lines[1:3]), "".join(lines[3:])]),
+        "indented": "\n".join(json.dumps(record, indent=1) for record in records),
     }[form]
     path.write_bytes(text.replace("\n", newline).encode(encoding))
-    assert [record.value for record in read_records(path)] == records
+    with patch("common.record_spans.READ_CHARACTERS", read_size):
+        assert [record.value for record in read_records(path)] == records
 
 
 @given(st.binary(max_size=30) | st.text('[]{}",:1a \n', max_size=30).map(str.encode))
@@ -48,7 +55,7 @@ def test_any_bytes_give_records_or_a_message_that_names_the_file(path, data):
     [
         (b'{"a": 1}\n\n{"a": }\n', "line 3, column 7"),
         (b'[{"a": 1},\n{"a": 2}', "cut short"),
-        (b'{"a": 1}\n{"a": "caf\xe9"}', "line 2: this is not UTF-8"),
+        (b'{"a": 1}\n{"a": "caf\xe9"}', r"line 2\): this is not UTF-8"),
         (b" \n[]", "no records"),
         (b'{"a":' * 100_000, "nested too deeply"),
     ],
@@ -66,3 +73,11 @@ def test_records_know_their_lines(path):
         f"{path}, record 0 (line 2)",
         f"{path}, record 1 (line 5)",
     ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_every_bad_line_is_named_at_once(path, encoding):
+    path.write_text('{"a": [1,\n{"a": 2}\n\n{a: 3}\n{"a": 4}\n{"a": "cut', encoding)
+    with pytest.raises(UserError, match="3 of 5 records") as caught:
+        read_records(path)
+    assert re.findall(r"\(line (\d)\)", str(caught.value)) == ["1", "4", "6"]

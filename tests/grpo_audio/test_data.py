@@ -10,8 +10,8 @@ import pytest
 import torch
 from pytest import approx
 
+from common.command_line import parse_flags
 from common.errors import MediaError, UserError
-from common.flags import parse_flags
 from recipes.grpo_audio.audio import read_audio
 from recipes.grpo_audio.batch import Continuation, Family, pack
 from recipes.grpo_audio.prompts import PromptMaker

@@ -235,7 +235,7 @@ def test_further_noise_steps_and_extra_groups_on_any_layout(tmp_path):
     assert [line["source"] for line in read_lines(tmp_path / "one/completions.jsonl")].count("original") == 3
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_robust_training_lowers_the_loss_under_perturbation(tmp_path):
     stage, noise, losses = ("--stage", "sft", "--dataset-num", 1), ("--perturb-train", "--rho", 6), {}
     for name, flags in (("plain", ()), ("robust", noise)):

@@ -14,7 +14,7 @@ def test_the_demo_learns(tmp_path):
     assert metrics(tmp_path, "val_loss")[-1]["val_loss"] < 0.1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_short_demo_learns_the_form_of_the_answers(tmp_path):
     launch(SCRIPT, "--demo", "--save", tmp_path, "--train-iters", 40)
     assert metrics(tmp_path, "val_loss")[-1]["val_loss"] < metrics(tmp_path)[0]["loss"] / 3

@@ -35,7 +35,7 @@ def assert_three_steps(run):
 
 
 @pytest.mark.parametrize("recompute", ["false", "true"])
-@pytest.mark.parametrize("micro_batch", [1, pytest.param(2, marks=pytest.mark.slow), 4])
+@pytest.mark.parametrize("micro_batch", [1, pytest.param(2, marks=pytest.mark.long), 4])
 @pytest.mark.parametrize("processes", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_three_steps_on_any_layout(tmp_path, processes, micro_batch, recompute):
     train(tmp_path, *THREE_STEPS, "--micro-batch-size", micro_batch, "--recompute", recompute, processes=processes)

@@ -12,8 +12,8 @@ from numpy.random import RandomState
 from pytest import approx
 from transformers import AutoTokenizer
 
+from common.command_line import parse_flags
 from common.errors import UserError
-from common.flags import parse_flags
 from common.vocabulary import Vocabulary
 from recipes.onegen.bundles import Anchors
 from recipes.onegen.documents import Marker

@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import json
+import re
 
 import numpy as np
 import pytest
@@ -172,7 +173,7 @@ def test_training(tmp_path, processes, more):
     assert rows[0]["grad_norm"] == approx(wanted(case["first_step_total_grad_norm"]), rel=1e-4)
     for part, norm in case["first_step_grad_norms"].items():
         assert rows[0][f"grad_norm/{names.get(part, part)}"] == approx(norm, rel=1e-4)
-        assert f"{names.get(part, part)}: {case['trainable_values'][part]:,} train" in output
+        assert re.search(f"{names.get(part, part)}: .*, {case['trainable_values'][part]:,} train", output)
     # The export holds its prompt and its merged adapters.
     rewards = Scorer(tmp_path, device="cpu")([REFERENCE / name for name in CLIPS], PROMPTS, raw=True)
     assert loss_of(rewards, "btt") == approx(losses[-1], abs=1e-4)

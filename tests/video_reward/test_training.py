@@ -14,8 +14,8 @@ from packaging.version import Version
 from pytest import approx
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from common.command_line import parse_flags
 from common.errors import UserError
-from common.flags import parse_flags
 from recipes.video_reward.backbones import ClipShape
 from recipes.video_reward.pairs import PairFile, split_by_prompt
 from recipes.video_reward.scorer import Scorer

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from common import qwen_tower
 from common.errors import UserError
-from common.records import read_json_object, read_text
+from common.text_files import read_json_object, read_text
 from recipes.ming.chat import ChatFormat, Message, TowerInputs
 from recipes.ming.families import qwen_positions
 from recipes.ming.families.ming_config import MingConfig
