@@ -4,7 +4,7 @@ RECIPE ?= ming
 BIN := $(VENV)/bin
 SCRIPT := $(wildcard train_$(RECIPE).py train_$(RECIPE)_fsdp.py)
 
-.PHONY: setup demo test test-all test-gpu quick lint
+.PHONY: setup demo test test-all test-gpu test-oldest quick lint
 
 setup: $(VENV)/.installed-requirements
 
@@ -21,6 +21,10 @@ test-all: $(VENV)/.installed-requirements-dev
 test-gpu: $(VENV)/.installed-requirements-dev
 	$(BIN)/python -m pytest -n 5 -m accelerator $(ARGS)
 
+# The oldest transformers that we support lies apart, ahead of the environment's own on the path.
+test-oldest: $(VENV)/oldest/transformers
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -m pytest -n 2 -m "not slow and not long" tests/*/test_reference.py $(ARGS)
+
 quick: $(VENV)/.installed-requirements-dev
 	$(BIN)/python -m pytest -n 2 -m "not slow and not long" tests/common tests/*/test_reference.py $(ARGS)
 
@@ -35,3 +39,6 @@ $(BIN)/python:
 $(VENV)/.installed-%: %.txt requirements.txt | $(BIN)/python
 	$(BIN)/python -m pip install -r $<
 	touch $@
+
+$(VENV)/oldest/transformers: | $(VENV)/.installed-requirements-dev
+	$(BIN)/python -m pip install --upgrade --target $(@D) transformers==5.17.0

@@ -1,0 +1,120 @@
+"""Each script on files as people save them, and on files with mistakes."""
+
+import codecs
+import csv
+import json
+import re
+import unicodedata
+
+import pytest
+
+from common.command_line import parse_flags
+from common.errors import UserError, all_problems_at_once, bad_records, group_problems
+from recipes.anole.layouts import open_source
+from recipes.video_reward.mindspeed import read_data_json
+from tests.anole.helpers import HUB
+from tests.cases import CASES
+from tests.launcher import metrics
+from tests.ming.helpers import write_records
+from tests.onegen.helpers import read_lines
+
+
+def as_typed(value):
+    """Numbers in quotes, and Windows paths."""
+    if isinstance(value, dict):
+        return {key: as_typed(one) for key, one in value.items()}
+    if isinstance(value, list):
+        return [as_typed(one) for one in value]
+    return str(value).replace("media/", "mes vidéos\\")
+
+
+def test_a_file_saved_otherwise_trains_alike(job, tmp_path):
+    job.run(tmp_path / "clean", "--stop-after", 2)
+    records = as_typed(read_lines(job.data))
+    if job.media:
+        job.media[0].parent.rename(job.data.parent / unicodedata.normalize("NFD", "mes vidéos"))
+    if "video" in job.script:
+        with job.data.open("w", encoding="cp1252", newline="") as file:
+            rows = csv.writer(file, delimiter=";")
+            rows.writerows([["Our pairs"], [], [f"{name.upper()} " for name in records[0]]])
+            rows.writerows(row for one in records for row in ((one | {"TA": " Same "}).values(), [""] * 5))
+    else:
+        job.data.write_text("\n" + json.dumps(records, indent=1, ensure_ascii=False), "utf-16", newline="\r\n")
+    job.run(tmp_path / "resaved", "--stop-after", 2)
+    clean, resaved = (
+        [(row["loss"], row["grad_norm"]) for row in metrics(tmp_path / run)] for run in ("clean", "resaved")
+    )
+    assert resaved == clean
+
+
+def test_check_lists_the_problems_of_every_file_at_once(job):
+    records = read_lines(job.data)
+    val = write_records(job.data.with_name("val.jsonl"), [*records[:3], {"note": "unfinished"}])
+    for path in job.media[4:6]:
+        path.unlink()
+    write_records(job.data, [*records, {"note": "one"}, {"note": "two"}])
+    error = job.run(job.data.parent / "run", "--check", "--val-path", val, processes=2, check=False).error
+    named = set(re.findall(r"(\w+)\.jsonl, record (\d+)", error))
+    assert named == {("data", "10"), ("data", "11"), ("val", "3"), *(("data", n) for n in "45" if job.media)}
+    assert "1 of 4 records are bad" in error
+
+
+def test_bad_documents_do_not_hide_bad_records(tmp_path):
+    job = CASES["onegen"](tmp_path)
+    for path in (job.data, tmp_path / "db.jsonl"):
+        path.write_text(path.read_text() + '{"messages": [\n')
+    error = job.run(tmp_path / "run", "--check", check=False).error
+    assert re.findall(r"(\w+)\.jsonl, record (\d+)", error) == [("db", "20"), ("data", "10")]
+
+
+def test_a_common_problem_hides_no_rare_one():
+    missing = [f"a.json, record {n} (line {n}): /my pictures/{'abc'[n % 3]} {n}.png does not exist." for n in range(90)]
+    roles = [f"a.json, record 9{n}: message {n} has the role {role!r}." for n, role in enumerate(["bot", "the model"])]
+    lines = group_problems("bad:", [*missing, *roles, "a.json, record 99: it has `video`."]).splitlines()
+    assert [line.strip() for line in lines if line.endswith(":")][1:] == [
+        "90 like this:",
+        "2 like this:",
+        "1 of other kinds:",
+    ]
+    assert "    and 70 more" in lines and lines[-1].endswith("it has `video`.")
+
+
+def test_a_later_mistake_does_not_replace_the_problems_so_far():
+    def refuse():
+        raise bad_records({2: "it is empty."}, "row {}".format, 5)
+
+    with pytest.raises(UserError, match=r"(?s)row 2: it is empty.*nothing is left"), all_problems_at_once() as attempt:
+        attempt(refuse)
+        raise UserError("nothing is left")
+
+
+def test_a_caption_that_spells_a_control_token_stays_text():
+    vocabulary = open_source(HUB).vocabulary
+    caption = "a </s> <racm3:break> IMGIMGAZ <eoss> <reserved08706>"
+    assert set(ids := vocabulary.encode(caption)).isdisjoint(
+        [vocabulary.eos, vocabulary.boi, vocabulary.eoi, vocabulary.eot, *vocabulary.id_of_code]
+    )
+    assert vocabulary.tokenizer.decode(ids).strip() == caption
+
+
+def test_a_mistyped_flag_suggests_the_right_one(job, tmp_path):
+    error = job.run(tmp_path / "run", "--warmup_ration=0.1", "--micro-bach-tokens", 9, check=False).error
+    assert re.findall(r"Did you mean (\S+)\?", error) == ["--warmup-ratio", "--micro-batch-tokens"]
+
+
+def test_a_tool_suggests_a_flag_before_it_misses_it():
+    from recipes.ming.ask import Config
+
+    with pytest.raises(UserError, match=r"Did you mean --question\?"):
+        parse_flags(Config, args=["--load", "m", "--qestion", "Why?"])
+
+
+def test_mindspeeds_file_may_hold_other_keys_but_no_typo(tmp_path):
+    def read(**frames):
+        settings = {"dataset_param": {"preprocess_parameters": frames, "basic_parameters": {}}}
+        (tmp_path / "data.json").write_bytes(codecs.BOM_UTF8 + json.dumps(settings).encode())
+        return read_data_json(tmp_path / "data.json")
+
+    assert read(image_max_pixels=5, video_min_pixels="784")["min_frame_pixels"] == 784
+    with pytest.raises(UserError, match=r"video_max_pixel is not .* Did you mean video_max_pixels\?"):
+        read(video_max_pixel=5)
