@@ -37,7 +37,7 @@ from common.job import errors_end_the_job
 from common.loader import to_device, training_batches, validation_batches
 from common.lora import initialise_lora
 from common.metrics import Metrics
-from common.model_folder import ModelFolder, processor_fingerprint
+from common.model_folder import ModelFolder
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
 from common.profiling import profiled
 from common.rehearsal import report_rehearsal
@@ -53,7 +53,7 @@ from recipes.ming import demo
 from recipes.ming.batch import Batch
 from recipes.ming.data import ChatData, open_data
 from recipes.ming.experts import expert_load
-from recipes.ming.families import build_model
+from recipes.ming.families import build_model, processor_fingerprint
 from recipes.ming.flops import FlopCounter
 from recipes.ming.model import VisionLanguageModel
 

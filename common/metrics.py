@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from common.files import write_text
 from common.flags import CommonFlags
-from common.progress import say
+from common.progress import is_terminal, say
 from common.world import World
 
 # A key's ending gives its format, so that a copied script's `my_loss` shows too. Keys with a slash stay in the file.
@@ -63,7 +63,7 @@ class Metrics:
             return
         kept = [row for row in read_metrics(folder) if row["step"] < steps.start]
         write_text(folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in kept))
-        if sys.stdout.isatty() and steps:
+        if is_terminal(sys.stdout) and steps:
             self.log_every = max(self.log_every, self.total_steps // LINES_ON_A_TERMINAL)
             options: Any = {"file": sys.stdout, "dynamic_ncols": True, "leave": False, "miniters": 1}
             self.bar = tqdm(total=self.total_steps, initial=steps.start - 1, bar_format=BAR, **options)

@@ -113,12 +113,6 @@ def processor_files(folder: Path) -> list[Path]:
     return sorted(path for pattern in PROCESSOR_FILES for path in folder.glob(pattern))
 
 
-def processor_fingerprint(folder: Path) -> str:
-    return hashlib.sha256(
-        b"".join(path.name.encode() + path.read_bytes() for path in processor_files(folder))
-    ).hexdigest()
-
-
 def write_tensor(place: StoredTensor, tensor: Tensor) -> None:
     """Into its place in a file that has its header already."""
     with place.file.open("r+b") as file:

@@ -1,8 +1,9 @@
 """Progress of long work: a bar on a terminal, and now and then a plain line in a log file."""
 
+import os
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -17,10 +18,15 @@ class _Lines:
             print(text.strip(), file=sys.stderr, flush=True)
 
 
+def is_terminal(stream: TextIO) -> bool:
+    """One without a size is being recorded, and tqdm would draw nothing on it."""
+    return stream.isatty() and min(os.get_terminal_size(stream.fileno())) > 0
+
+
 def progress(items: Iterable[Any] | None, label: str, total: int, is_shown: bool = True) -> tqdm:
     """Work that ends within seconds shows nothing."""
     options: dict[str, Any] = {"delay": 2, "dynamic_ncols": True}
-    if not sys.stderr.isatty():
+    if not is_terminal(sys.stderr):
         options = {"file": _Lines(), "delay": 5, "mininterval": SECONDS_BETWEEN_LINES, "maxinterval": 10**9}
         options |= {"position": 0, "bar_format": "{desc}: {percentage:.0f}% after {elapsed}, {remaining} left"}
     return tqdm(items, label, total, disable=not is_shown, **options)

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from common.flags import CommonFlags
-from common.sharding import plain_forward
 
 
 def tune_blocks(blocks: Iterable[nn.Module], cfg: CommonFlags, device: torch.device) -> None:
@@ -33,12 +32,6 @@ def tune_blocks(blocks: Iterable[nn.Module], cfg: CommonFlags, device: torch.dev
             block.forward = _compile_for_any_length(block.forward)
         if cfg.recompute:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-
-
-def tune_decoding(cfg: CommonFlags, device: torch.device) -> Callable[..., Any]:
-    """`plain_forward` for one token. A CUDA graph spares the host, but each small kernel still takes its turn
-    on the device, so norms, rotations and adapters' sums are fused, on either side of the cache."""
-    return torch.compile(plain_forward, dynamic=True, fullgraph=False) if should_compile(cfg, device) else plain_forward
 
 
 def _compile_for_any_length(forward: Callable[..., Any]) -> Callable[..., Any]:

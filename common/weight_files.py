@@ -22,10 +22,3 @@ def read_weight_file(path: Path) -> dict[str, Tensor]:
     except (OSError, RuntimeError, EOFError, SafetensorError) as error:
         raise UserError(f"{path} is missing or damaged ({str(error)[:100]}). Download or copy it again.") from None
     return {key: value for key, value in content.get("state_dict", content).items() if isinstance(value, Tensor)}
-
-
-def read_first(folder: Path, *names: str) -> dict[str, Tensor]:
-    for name in names:
-        if (folder / name).is_file():
-            return read_weight_file(folder / name)
-    raise UserError(f"{folder} has no {' or '.join(names)}.")

@@ -14,7 +14,7 @@ from torch import Tensor
 from common.errors import UserError
 from common.files import write_json
 from common.text_files import read_json_object, read_text
-from common.weight_files import read_first
+from common.weight_files import read_weight_file
 from recipes.anole.source import QK_NORM, QK_PROJECTION, SHARED, VQGAN, Source, hub_order
 from recipes.anole.vocabulary import BOS
 
@@ -83,7 +83,7 @@ def read_meta(path: Path) -> Source:
         "vq_config": vq_config,
         "vocabulary_map": vocabulary_map,
     }
-    stored = read_first(models, "consolidated.pth", "consolidated.00.pth", "consolidated.safetensors")
+    stored = _read_first(models, "consolidated.pth", "consolidated.00.pth", "consolidated.safetensors")
     stored = {_rename(key, TOP_NAMES, LAYER_NAMES, "model."): t for key, t in stored.items() if key != "rope.freqs"}
     return Source(path, "meta", config, tokenizer, stored | vqgan)
 
@@ -96,7 +96,7 @@ def read_vqgan(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         config = {hub: params[meta] for meta, hub in VQGAN_SETTING_NAMES.items()}
     except (yaml.YAMLError, KeyError, TypeError) as error:
         raise UserError(f"{folder / 'vqgan.yaml'} is not a VQGAN's settings (at {error}).") from None
-    stored = read_first(folder, "vqgan.ckpt", "vqgan.safetensors")
+    stored = _read_first(folder, "vqgan.ckpt", "vqgan.safetensors")
     return config, {VQGAN + key: tensor for key, tensor in stored.items() if key.startswith(VQGAN_PARTS)}
 
 
@@ -169,3 +169,10 @@ def _prepend_bos(id_: int | None) -> dict[str, Any]:
 def _checksum_line(path: Path) -> str:
     with path.open("rb") as file:
         return f"{hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()}  {path.name}\n"
+
+
+def _read_first(folder: Path, *names: str) -> dict[str, Tensor]:
+    for name in names:
+        if (folder / name).is_file():
+            return read_weight_file(folder / name)
+    raise UserError(f"{folder} has no {' or '.join(names)}.")

@@ -10,8 +10,8 @@ from common.export_record import read_record
 from common.flags import CommonFlags
 from common.hub import find_folder_once
 from common.model_folder import ModelFolder
-from common.sharding import shard
-from common.tuning import tune_blocks, tune_decoding
+from common.sharding import plain_forward, shard
+from common.tuning import should_compile, tune_blocks
 from common.weights import Layout, load_unsharded, load_weights, match_layout
 from common.world import World
 from recipes.grpo_audio.flags import AudioFlags
@@ -22,7 +22,10 @@ def shard_and_load(model: AudioLM, cfg: CommonFlags, world: World) -> None:
     """Shard first, so that each rank reads only its own slices. A collective."""
     layout = match_layout(model, model.source, model.stored_as)
     tune_blocks([*model.blocks, model.target_log_probs], cfg, world.device)
-    model.decoding_forward = tune_decoding(cfg, world.device)
+    if should_compile(cfg, world.device):
+        # A CUDA graph spares the host, but each small kernel still takes its turn on the device,
+        # so norms, rotations and adapters' sums are fused, on either side of the cache.
+        model.decoding_forward = torch.compile(plain_forward, dynamic=True, fullgraph=False)
     shard(model, model.blocks, cfg, world)
     load_weights(model, model.source, layout)
 

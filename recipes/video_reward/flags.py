@@ -64,12 +64,13 @@ class RewardFlags(ModelChoices, CommonFlags):
     frame_cache_gib: float = 0
     """Keep up to so much of the sampled frames under --cache-dir. 0: decode every time."""
 
-    # --- For the original's launch scripts and MindSpeed-MM
+    # --- MindSpeed-MM's files
     mm_data: Path | None = None
     """MindSpeed-MM's data.json. Any flag overrides it."""
     mm_model: Path | None = None
     """MindSpeed-MM's model.json. Any flag overrides it."""
 
+    # --- For the original's launch scripts
     global_batch_size: NeededCount = UNSET
     """Pairs per optimizer step. Default: 4 for each rank, at the run's first start."""
     per_device_train_batch_size: int = 1

@@ -119,7 +119,8 @@ class Source:
         if self.start.tensors and earlier["tokens"] and tuple(names) != THEIR_DIMENSIONS:
             raise UserError(f"{self.path} was trained with eval_dim {names}, whose labels went to other tokens.")
         if len(head) != len(names) or settings.output_dim != len(settings.eval_dim):
-            raise UserError(f"the head of {self.path} has {len(head)} rows. Leave --output-dim out.")
+            remedy = "Leave --output-dim out" if len(head) == len(names) else "Name as many with --eval-dim"
+            raise UserError(f"the head of {self.path} has {len(head)} rows; the dimensions are {names}. {remedy}.")
         return torch.stack(
             [head[names.index(name)] if name in names else torch.zeros(width) for name in settings.eval_dim]
         )

@@ -179,7 +179,7 @@ def _count_loads():
 def test_the_reference_under_lora_is_the_model_without_its_adapters(tmp_path):
     flags = (*SHORT, "--lora-rank", 4, "--lr", 0.02, "--max-steps", 3, "--global-batch-size", 3, "--beta", 0.5)
     output = train(tmp_path / "own", *flags, probe=_count_loads).output
-    assert output.count("a model is loaded") == 1 and "encoder: frozen" in output
+    assert output.count("a model is loaded") == 1 and "encoder: 35,392 parameters, frozen" in output
     output = train(tmp_path / "copy", *flags, "--original-model-name-or-path", MODEL, probe=_count_loads).output
     kls = [[row["kl"] for row in metrics(tmp_path / name)] for name in ("own", "copy")]
     assert output.count("a model is loaded") == 2 and kls[0] == approx(kls[1], abs=1e-6) and kls[0][2] > 1e-3
@@ -202,7 +202,7 @@ def test_at_beta_zero_equal_groups_cost_nothing_and_frozen_parts_keep_their_bits
         *KL_REFERENCE,
     )
     output = train(tmp_path / "run", *flags, probe=_count_loads).output
-    assert output.count("a model is loaded") == 1 and "projector: 544 train at rate 0.001" in output
+    assert output.count("a model is loaded") == 1 and "projector: 544 parameters, 544 train at rate 0.001" in output
     assert "step 1/2  reward " in output
     assert [(row["flops"] > 0, row["equal_groups"]) for row in metrics(tmp_path / "run")] == [(True, 0), (False, 1)]
     start, end = weights(MODEL), weights(tmp_path / "run")

@@ -120,7 +120,7 @@ def _measure_growth(folder):
         (folder / f"{function.__name__}-{torch.distributed.get_rank()}").write_text(str(kib("VmHWM") - before))
 
     common.weights.load_weights = partial(measured, common.weights.load_weights)
-    common.export.export_model = partial(measured, common.export.export_model)
+    common.export.export_on_main = partial(measured, common.export.export_on_main)
 
 
 @pytest.mark.slow
@@ -138,7 +138,7 @@ def test_no_rank_holds_the_whole_model(tmp_path):
 
     for rank in (0, 1):
         assert 0.3 < int((tmp_path / f"load_weights-{rank}").read_text()) / model_kib < 0.6
-        assert int((tmp_path / f"export_model-{rank}").read_text()) / model_kib < 0.25
+        assert int((tmp_path / f"export_on_main-{rank}").read_text()) / model_kib < 0.25
     expected = -model(pack([encode(chat, one) for one in TEXTS], chat, run_tower=False)).log_probs.mean()
     assert metrics(tmp_path / "run")[0]["loss"] == approx(expected.item(), rel=1e-5)
 

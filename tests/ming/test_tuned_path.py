@@ -77,6 +77,7 @@ def _take_the_cuda_path(file):
 
     import common.attention
     import common.tuning
+    import recipes.grpo_audio.source
 
     graphs = []  # for each one, the step that compiled it
 
@@ -86,7 +87,7 @@ def _take_the_cuda_path(file):
         return aot_eager(graph, inputs)
 
     common.attention.has_varlen_kernel = lambda query: True
-    common.tuning.should_compile = lambda cfg, device: True
+    common.tuning.should_compile = recipes.grpo_audio.source.should_compile = lambda cfg, device: True
     torch.compile = partial(torch.compile, backend=backend, fullgraph=True)
 
 

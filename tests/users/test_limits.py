@@ -72,7 +72,7 @@ def test_a_text_too_long_to_tokenize(tmp_path, recipe):
     if recipe in ("ming", "onegen"):
         long = {"messages": record(text, "So.")["messages"]}
     else:
-        long = {"prompt": text, "question": text, "choices": ["a"], "answer": "a"}
+        long = {"prompt": text, "question": text, "choices": ["yes"], "answer": "yes"}
     records = read_lines(job.data)
     write_records(job.data, [*records, records[0] | long])
     error = check(job).error

@@ -7,6 +7,7 @@ import pty
 import re
 import shlex
 import shutil
+import termios
 from contextlib import suppress
 from functools import partial
 
@@ -124,6 +125,7 @@ def _write_to(terminal):
 
 def test_a_terminal_gets_a_bar_and_a_log_file_plain_lines(tmp_path):
     job, (screen, terminal) = CASES["anole"](tmp_path), pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
     job.run(tmp_path / "log", "--train-iters", 4, probe=partial(_write_to, os.ttyname(terminal)))
     os.close(terminal)
     shown = b""

@@ -308,7 +308,7 @@ def test_the_real_clips_and_mindspeeds_configs_train_and_score(tmp_path):
         "--save",
         tmp_path / "run",
     )
-    assert "head: 32 train" in launch(SCRIPT, *mindspeed, *flags).output
+    assert "head: 32 parameters, 32 train" in launch(SCRIPT, *mindspeed, *flags).output
     losses = [row["loss"] for row in metrics(tmp_path / "run")]
     assert losses[2] < losses[0]
     tool("score", *mindspeed, "--load", tmp_path / "run", "--output", tmp_path / "out.jsonl")

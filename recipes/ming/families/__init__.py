@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from common.errors import UserError
-from common.model_folder import ModelFolder
+from common.files import digest, file_fingerprint
+from common.model_folder import ModelFolder, processor_files
 from common.sharding import parameters_on_meta
 from recipes.ming.chat import ChatFormat
 from recipes.ming.model import VisionLanguageModel
@@ -37,3 +38,7 @@ def build_model(source: ModelFolder, processor: Path) -> tuple[VisionLanguageMod
         f"{source.path} holds a model of type {model_type!r}, which this recipe does not support. "
         f"It takes: {', '.join(MODEL_TYPES)}."
     )
+
+
+def processor_fingerprint(folder: Path) -> str:
+    return digest({path.name: file_fingerprint(path) for path in processor_files(folder)})
