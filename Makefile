@@ -22,8 +22,10 @@ test-gpu: $(VENV)/.installed-requirements-dev
 	$(BIN)/python -m pytest -n 5 -m accelerator $(ARGS)
 
 # The oldest transformers that we support lies apart, ahead of the environment's own on the path.
+# The pytest plugins of the packages that it hides would not load.
 test-oldest: $(VENV)/oldest/transformers
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -m pytest -n 2 -m "not slow and not long" tests/*/test_reference.py $(ARGS)
+	PYTHONPATH=$(abspath $(VENV)/oldest) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/python -m pytest -p xdist -n 2 -m "not slow and not long" tests/*/test_reference.py $(ARGS)
 
 quick: $(VENV)/.installed-requirements-dev
 	$(BIN)/python -m pytest -n 2 -m "not slow and not long" tests/common tests/*/test_reference.py $(ARGS)

@@ -13,11 +13,11 @@ from recipes.onegen.documents import Documents
 from recipes.onegen.rows import Row, RowMaker
 from recipes.onegen.sampling import Query
 from recipes.onegen.scanning import describe, scan_conversations
-from recipes.onegen.templators import parse_conversation
+from recipes.onegen.templators import parse_conversation, role_of
 
 
 def answers_of(record: dict[str, Any]) -> list[dict[str, Any]]:
-    return [message for message in record["messages"] if message["role"] == "assistant"]
+    return [message for message in record["messages"] if role_of(message) == "assistant"]
 
 
 class Queries:

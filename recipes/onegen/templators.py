@@ -122,6 +122,10 @@ def find_templator(name: str, tokenizer: Any) -> Templator | ChatTemplator:
     return ChatTemplator(tokenizer) if name == CHAT else TEMPLATORS[name]
 
 
+def role_of(message: dict[str, Any]) -> str:
+    return str(message.get("role", "")).strip().lower()
+
+
 def parse_conversation(record: Any) -> Conversation:
     messages = record.get("messages") if isinstance(record, dict) else None
     if not isinstance(messages, list) or not messages:
@@ -131,9 +135,9 @@ def parse_conversation(record: Any) -> Conversation:
     texts = [as_text(one["content"], f"message {number}") for number, one in enumerate(messages)]
     require_at_most(MOST_PARTS, len(texts), "messages")
     require_at_most(MOST_TEXT_CHARACTERS, sum(map(len, texts)), "characters")
-    system = texts[0] if messages[0].get("role") == "system" else None
+    system = texts[0] if role_of(messages[0]) == "system" else None
     turns: list[Any] = messages[system is not None :]
-    for number, role in enumerate([message.get("role") for message in turns] or [None]):
+    for number, role in enumerate([role_of(message) for message in turns] or [None]):
         if role != (wanted := ("user", "assistant")[number % 2]):
             place = number + (system is not None)
             raise UserError(f"message {place} must have the role {wanted}, not {role!r}.")

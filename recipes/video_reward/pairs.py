@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from numpy.random import RandomState
 
 from common.errors import BadData, UserError, describe_bad, list_problems, suggestion
+from common.flags import notify
 from common.limits import as_text
 from common.media_paths import require_local
 from recipes.video_reward.table import Table, column_key, read_table
@@ -49,7 +50,13 @@ def dimensions_in(table: Table) -> list[str]:
         if scored := re.fullmatch(r"mos[\s_-]a[\s_-](.+)", name, re.IGNORECASE):
             found.append(scored[1])
         elif key not in map(column_key, (*COLUMNS, "A_model", "B_model", "")):
-            found += [name] * (2 * sum(cell in LABELS for cell in cells) > len(cells))
+            if 2 * (labels := sum(cell in LABELS for cell in cells)) > len(cells):
+                found.append(name)
+            elif labels:
+                notify(
+                    f"warning: only {labels:,} of the {len(cells):,} cells under {name} are A, B or same, so it is "
+                    "no dimension. Correct the others, or name all dimensions with --eval-dim."
+                )
     by_key = {column_key(name): name for name in reversed(found)}
     # The usual three keep their spelling, since it names their tokens.
     names = [key.upper() if key in ("vq", "mq", "ta") else by_key[key] for key in dict.fromkeys(map(column_key, found))]

@@ -36,6 +36,8 @@ def read_table(path: Path, *headers: Sequence[str]) -> Table:
     if repeated := [name for name in table.columns if keys.count(column_key(name)) > 1]:
         raise BadData(f"{path} has the column {repeated[0]} twice.")
     if not _has_one_of(headers, table.columns):
+        if not table.columns or path.suffix.lower() in (".json", ".jsonl"):
+            read_records(path)  # names what is wrong with an empty file, or with JSON that starts badly
         missing = next(name for name in headers[0] if column_key(name) not in keys)
         raise BadData(f"{path} has no column {missing}.{suggestion(missing, table.columns)}")
     if not (table.rows or table.problems):

@@ -12,6 +12,7 @@ from common.command_line import parse_flags
 from common.errors import UserError, all_problems_at_once, bad_records, group_problems
 from recipes.anole.layouts import open_source
 from recipes.video_reward.mindspeed import read_data_json
+from recipes.video_reward.pairs import PairFile, dimensions_in
 from tests.anole.helpers import HUB
 from tests.cases import CASES
 from tests.launcher import metrics
@@ -20,7 +21,9 @@ from tests.onegen.helpers import read_lines
 
 
 def as_typed(value):
-    """Numbers in quotes, and Windows paths."""
+    """Numbers in quotes, roles in capitals, and Windows paths."""
+    if value in ("user", "assistant"):
+        return f"{value.title()} "
     if isinstance(value, dict):
         return {key: as_typed(one) for key, one in value.items()}
     if isinstance(value, list):
@@ -118,3 +121,20 @@ def test_mindspeeds_file_may_hold_other_keys_but_no_typo(tmp_path):
     assert read(image_max_pixels=5, video_min_pixels="784")["min_frame_pixels"] == 784
     with pytest.raises(UserError, match=r"video_max_pixel is not .* Did you mean video_max_pixels\?"):
         read(video_max_pixel=5)
+
+
+def test_a_column_of_mostly_other_labels_is_not_dropped_in_silence(tmp_path, capsys):
+    rows = [f"a.mp4,b.mp4,A fox.,B,{label},night" for label in ("A", "tie", "tie")]
+    (tmp_path / "pairs.csv").write_text("\n".join(["path_A,path_B,prompt,VQ,TA,scene", *rows]))
+    assert dimensions_in(PairFile(tmp_path / "pairs.csv").table) == ["VQ"]
+    assert re.findall(r"only (\d) of the (\d) cells under (\w+)", capsys.readouterr().out) == [("1", "3", "TA")]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [("pairs.csv", "", "holds no records"), ("pairs.jsonl", '// ours\n{"path_A": "a"}\n', "bad JSON at line 1")],
+)
+def test_a_file_without_a_header_is_not_blamed_on_a_column(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=cause):
+        PairFile(tmp_path / name)
