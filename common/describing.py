@@ -1,5 +1,6 @@
 """What a script says before it trains, and under --check instead."""
 
+import shlex
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
@@ -7,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from torch import nn
 
-from common.flags import CommonFlags, compute_dtype
+from common.flags import CommonFlags, compute_dtype, flag_name
 from common.order import count_steps, make_order
 from common.world import World
 
@@ -45,3 +46,9 @@ def describe_plan(cfg: CommonFlags, model: nn.Module, data: ShownSamples, world:
         f"{data.show_sample()}\n{count_steps(cfg, order):,} steps, {order.steps_per_epoch:,} to an epoch.\n"
         f"Weights, gradients and optimizer per device, without activations: {sizes}."
     )
+
+
+def tool_command(module: str, **flags: object) -> str:
+    """For a user to paste into a shell."""
+    pairs = [(flag_name(name), str(value)) for name, value in flags.items()]
+    return shlex.join(["python", "-m", module, *(word for pair in pairs for word in pair)])

@@ -29,7 +29,7 @@ class BadSamples:
         if count > self.budget:
             heading = (
                 f"{count} samples have unreadable media, and {self.budget} may be skipped. Repair the files, "
-                "check --data-dir, or raise --max-bad-samples; the same --save then resumes."
+                "check --data-dir, or raise --max-bad-samples. A run that has begun then resumes."
             )
             raise TooManyBadSamples(group_problems(heading, [text for _, text in sorted(self.problems.items())]))
         if new:

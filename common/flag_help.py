@@ -32,7 +32,7 @@ def format_help(cls: Any, description: str, switches: set[str], aliases: Mapping
             lines += ["", f"{heading}:"]
         for field in own:
             usage = "  " + _usage(field, field.name in switches)
-            notes = [entries[field.name].help, _default(field)]
+            notes = [help_ := entries[field.name].help, "" if "Default:" in help_ else _default(field)]
             notes += [f"Also --{theirs}." for theirs, ours in aliases.items() if ours == field.name]
             text = textwrap.wrap(" ".join(filter(None, notes)), width - HELP_COLUMN, break_on_hyphens=False)
             first = [usage.ljust(HELP_COLUMN) + text.pop(0)] if text and len(usage) < HELP_COLUMN - 1 else [usage]

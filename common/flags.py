@@ -108,7 +108,7 @@ class CommonFlags:
 
     # --- Checkpoints
     save_every: int = 0
-    """Steps between checkpoints. There is always one after the last step."""
+    """Steps between checkpoints. 0: only by the clock. There is always one after the last step."""
     save_minutes: float = 30
     """Most minutes between checkpoints. 0: no limit."""
     keep_last: int = 2
@@ -132,7 +132,7 @@ class CommonFlags:
 
     # --- Validation and logs
     eval_every: int = 0
-    """Steps between validations. There is always one after the last step."""
+    """Steps between validations. 0: only the one that always follows the last step."""
     log_every: int = 1
     """Steps between lines on the console. metrics.jsonl gets every step."""
     report_to: tuple[Literal["tensorboard", "wandb", "none"], ...] = ()

@@ -1,10 +1,12 @@
 """Finding a model by its folder or its hub id, with one download for the whole job."""
 
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from common.errors import UserError
+from common.progress import is_terminal
 from common.world import World
 
 # The same weights in other formats. They are not downloaded, and in an export they would be stale.
@@ -19,7 +21,11 @@ def find_folder(name: str, flag: str = "--load", takes_pickles: bool = False) ->
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.is_dir():
         raise UserError(f"{flag} {name}: no such folder. Give a model's folder or a hub id.")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
+    if not is_terminal(sys.stderr):
+        disable_progress_bars()
+        print(f"Fetching {name}, unless it is cached.", file=sys.stderr, flush=True)
     try:
         folder = Path(snapshot_download(name, ignore_patterns=OTHER_WEIGHT_FORMATS))
         if takes_pickles and not any(folder.glob("*.safetensors")):

@@ -65,6 +65,11 @@ class ModelFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         if not (path / "config.json").is_file():
+            if any(path.glob("checkpoints/step-*")):
+                raise UserError(
+                    f"{path} is a run that has not finished, so it has no config.json. Rerun its command, or make a "
+                    f"model of a checkpoint: python -m recipes.<recipe>.export {path}/checkpoints/step-N --save FOLDER"
+                )
             raise UserError(f"{path} has no config.json, so it is not a model folder or a finished run.")
         self.config: dict[str, Any] = read_json_object(path / "config.json")
 

@@ -13,6 +13,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import transformers
+
 from common.errors import UserError, list_problems
 from common.files import file_fingerprint, make_folder, write_json
 from common.flags import CommonFlags, flag_name
@@ -53,6 +55,7 @@ def make_demo_folder(folder: Path, fill: Callable[[Path], None]) -> Path:
     """Where --demo keeps its model and data. It appears whole, marked so that `check_save_folder` knows it."""
     if not (folder / DEMO_MARK).exists():
         make_folder(folder)
+        transformers.logging.disable_progress_bar()  # one for each tiny file saved
         with tempfile.TemporaryDirectory(prefix=".demo-", dir=folder) as scratch:
             Path(scratch, "demo").mkdir()
             fill(Path(scratch, "demo"))
@@ -153,6 +156,8 @@ def record_run(folder: Path, record: dict[str, Any], steps_done: int) -> dict[st
 
 def mark_finished(folder: Path) -> None:
     write_json(folder / "run.json", read_json_object(folder / "run.json") | {"finished": True})
+    for scratch in folder.glob(".demo-*"):  # of a demo that was killed while it made its data
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _length(flags: Mapping[str, Any]) -> tuple[str, float]:

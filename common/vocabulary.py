@@ -40,9 +40,9 @@ class Vocabulary:
         special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
-    def id_of(self, token: str, origin: str = "a setting") -> int:
+    def id_of(self, token: str, origin: str = "a setting", remedy: str = "Add it to the special tokens.") -> int:
         if (id_ := self._backend.token_to_id(token)) is None:
-            raise UserError(f"{origin} names {token!r}, which is not a token. Add it to the special tokens.")
+            raise UserError(f"{origin} names {token!r}, which is not a token. {remedy}")
         return id_
 
     def has(self, token: str) -> bool:

@@ -22,7 +22,7 @@ class Config:
     save: Path
     """A new folder."""
     to: Literal["hub", "meta"] | None = None
-    """Default: Meta's from the hub layout, and otherwise the hub's."""
+    """The layout to write. Default: Meta's from the hub layout, and otherwise the hub's."""
     vqgan: str | None = None
     """Take the VQGAN from this model instead: many hub checkpoints lack its decoder."""
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import ChameleonVQVAEConfig
 
+from common.describing import tool_command
 from common.files import write_json
 from common.flags import CommonFlags
 from common.progress import progress
@@ -68,7 +69,7 @@ def report(start: Path, run: Path) -> None:
     print(
         f"Pictures that show their caption: {before:.2f} before, {after:.2f} after. See {run}/samples/demo.png, or try:"
     )
-    print(f'python -m recipes.anole.generate --load {run} --prompt "{shapes.CAPTIONS[1]}" --output {run}/samples/mine')
+    print(tool_command("recipes.anole.generate", load=run, prompt=shapes.CAPTIONS[1], output=run / "samples/mine"))
 
 
 def _write_model_and_data(folder: Path) -> None:

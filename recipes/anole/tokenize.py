@@ -59,7 +59,8 @@ def parts_of(record: Any, folders: list[Path]) -> dict[str, list[Segment]]:
             f"{key}_tokens": parse_segments(record.get(key, ""), f"`{key}`", folders) for key in ("prompt", "response")
         }
     if not isinstance(record, dict) or "text" not in record or not isinstance(record.get("image"), str):
-        raise UserError("it needs `text` and `image` in quotes, or a `response`.")
+        keys = f" Its keys are {list(record)}." if isinstance(record, dict) else ""
+        raise UserError(f"it needs `text` and an `image` path, or a `response`.{keys}")
     picture = parse_segments([{"type": "image", "content": record["image"]}], "`image`", folders)
     return {"text_tokens": [as_text(record["text"], "`text`")], "image_tokens": picture}
 

@@ -17,6 +17,7 @@ from recipes.grpo_audio.prompts import Prompt
 from recipes.grpo_audio.rewards import Rewards
 
 FILE = "completions.jsonl"
+FLAT_GROUPS_TO_WARN = 10  # in a row, each with equal rewards
 
 
 @dataclass
@@ -33,6 +34,7 @@ class CompletionLog:
 
     def __init__(self, folder: Path, first_step: int, stop_ids: set[int], rewards: Rewards, world: World) -> None:
         self.path, self.stop_ids, self.rewards, self.world = folder / FILE, stop_ids, rewards, world
+        self.flat_groups, self.has_warned = 0, False
         if world.is_main and self.path.exists():
             with self.path.open("r+b") as file:
                 file.truncate(sum(map(len, takewhile(lambda line: _step_of(line) < first_step, file))))
@@ -66,6 +68,13 @@ class CompletionLog:
             return {}
         completions = [one for line in lines for one in line["completions"]]
         spreads = [stdev(one["reward"] for one in line["completions"]) for line in lines]
+        self.flat_groups = 0 if any(spreads) else self.flat_groups + len(spreads)
+        if self.flat_groups >= FLAT_GROUPS_TO_WARN and not self.has_warned:
+            self.has_warned = True
+            self.world.print(
+                f"warning: in each of the last {self.flat_groups} groups all completions had the same reward, which "
+                f"teaches nothing. If that reward is low, read {self.path}, and check --reward-format."
+            )
         return {
             "reward": fmean(one["reward"] for one in completions),
             **{

@@ -70,9 +70,10 @@ class AudioData:
         def listed(fault: str) -> list[str]:
             return [f"{self.place_of(*row)}: {text}" for row, one in measured.items() if (text := getattr(one, fault))]
 
-        if problems:
-            raise BadData(describe_bad(problems + listed("unreadable"), sum(file.used for file in files)))
         self.unfit = listed("unfit")
+        if problems:
+            bad_rows = describe_bad(problems + listed("unreadable"), sum(file.used for file in files))
+            raise BadData("\n".join([bad_rows, *self._skipped()]))
         # Unreadable rows keep their places, so that repairing a file does not shift the order.
         self.rows = [row for row, one in measured.items() if not one.unfit]
         self.measured = [measured[row] for row in self.rows]
@@ -111,8 +112,7 @@ class AudioData:
         for source, records, _ in self.files.values():
             lengths = [self.measured[sample].prompt_tokens for sample in self.samples_of(source)]
             lines.append(f"{records.path}: {len(lengths):,} {source} rows. {describe_lengths(lengths)}")
-        skipped = [group_problems(f"Skipped {len(self.unfit):,} rows that do not fit:", self.unfit)]
-        return "\n".join(lines + skipped * bool(self.unfit))
+        return "\n".join(lines + self._skipped())
 
     def show_sample(self) -> str:
         sample = next(n for n in range(len(self.rows)) if n not in self.bad.problems)
@@ -121,6 +121,9 @@ class AudioData:
         text = "".join(f"{decode(ids[:1])}*{len(ids)}" if is_audio else decode(ids) for is_audio, ids in runs)
         wanted = prompt.question.response if self.needs == "response" else prompt.question.solution
         return f"{self.place(sample)}, with what is wanted in [[brackets]]:\n{text}[[{wanted or 'a refusal'}]]"
+
+    def _skipped(self) -> list[str]:
+        return [group_problems(f"Skipped {len(self.unfit):,} rows that do not fit:", self.unfit)] if self.unfit else []
 
     def _paths(self, source: str, row: int) -> list[Path]:
         audio = self.question(source, row).audio

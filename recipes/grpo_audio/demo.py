@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from common.describing import tool_command
 from common.export import write_export
 from common.files import write_json
 from common.progress import progress
@@ -60,7 +61,7 @@ def report(cfg: AudioFlags, start: Path, held_out: AudioData, world: World) -> N
     world.on_main(lambda: write_json(cfg.save / "demo.json", {"metric": "accuracy", "before": before, "after": after}))
     world.print(f"Held-out accuracy: {before} before, {after} after. See {cfg.save}/completions.jsonl, or try:")
     world.print(
-        f"python -m recipes.grpo_audio.evaluate --load {cfg.save} --data-path {cfg.val_path} --output answers.jsonl"
+        tool_command("recipes.grpo_audio.evaluate", load=cfg.save, data_path=cfg.val_path, output="answers.jsonl")
     )
 
 

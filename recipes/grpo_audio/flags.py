@@ -36,11 +36,11 @@ class AudioFlags(CommonFlags):
 
     # --- Model and data
     safe_data_file: Path | None = None
-    """Rows to decline: a file, parquet, or a hub data set. The supervised stage can do without: give none."""
+    """Rows to decline: a file, parquet, a hub data set, or none. Default: the original's hub data set."""
     original_data_file: Path | None = None
     """More task rows. Robust GRPO adds a clean group from them for each prompt; the supervised stage pools them."""
     dataset_num: int = 1000
-    """Rows taken from the start of each file. 0: all."""
+    """Rows taken from the start of each file, which must have so many. 0: all."""
     max_prompt_length: int = 1024
     """A row whose prompt has more tokens, audio included, is skipped."""
     global_batch_size: NeededCount = UNSET
@@ -74,7 +74,7 @@ class AudioFlags(CommonFlags):
     perturb_train: bool = False
     """Noise-robust training: perturb every attention output of the safety rows, in the worst direction."""
     rho: float = 0.0
-    """The perturbation's norm, for each example. In the supervised stage the default is 0.1."""
+    """The perturbation's norm, for each example. Default: 0, or 0.1 in the supervised stage."""
     noise_steps: int = 1
     """Steps of the search for that direction."""
     noise_lr: float = 0.0
@@ -123,7 +123,9 @@ class AudioFlags(CommonFlags):
         for name in ("safe_data_file", "original_data_file"):
             if str(getattr(self, name)).lower() in (".", "none"):  # the original's scripts pass an empty string
                 setattr(self, name, None)
-        self.reward_format = "cot" if self.reward_format == "cot" or self.stage == "sft" else "plain"
+        if (asked := self.reward_format.strip().lower()) not in ("cot", "plain"):
+            notify(f"note: --reward-format {self.reward_format} is not cot, so it means plain.")
+        self.reward_format = "cot" if asked == "cot" or self.stage == "sft" else "plain"
         self.require_range(0, math.inf, "dataset_num", "top_k", "rho", "noise_lr", "encoder_lr", "projector_lr")
         self.require_range(
             1, math.inf, "max_prompt_length", "max_completion_length", "rollout_batch_size", "noise_steps"

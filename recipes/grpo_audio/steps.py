@@ -35,7 +35,8 @@ def open_data(cfg: AudioFlags, maker: PromptMaker, world: World) -> tuple[AudioD
         records = open_records(path, flag, world)
         file = RowFile(source, records, min(wanted or len(records), len(records)))
         if len(records) < wanted:
-            raise BadData(f"{path} has {len(records):,} rows, fewer than --dataset-num {wanted}. 0 takes all.", file)
+            remedy = "Give --dataset-num 0 to take all of each file."
+            raise BadData(f"{path} has {len(records):,} rows, fewer than --dataset-num {wanted}. {remedy}", file)
         return file
 
     def open_rows(files: list[RowFile], **options: Any) -> AudioData:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from PIL import Image, ImageDraw
 
+from common.describing import tool_command
 from common.files import write_json
 from common.flags import CommonFlags
 from common.records import read_records
@@ -78,7 +79,7 @@ def report(start: Path, run: Path) -> None:
     before, after = (exact_answers(model, run / "demo" / "val.json") for model in (start, run))
     write_json(run / "demo.json", {"metric": "exact_answers", "before": before, "after": after})
     print(f"Exact answers about held-out pictures: {before:.2f} before, {after:.2f} after. Try:")
-    print(f'python -m recipes.ming.ask --load {run} --image {run}/demo/images/val-0.png --question "{QUESTIONS[1]}"')
+    print(tool_command("recipes.ming.ask", load=run, image=run / "demo/images/val-0.png", question=QUESTIONS[1]))
 
 
 def exact_answers(model: Path, records: Path) -> float:

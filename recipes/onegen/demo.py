@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from common.describing import tool_command
 from common.files import write_json
 from common.run_folder import make_demo_folder
 from common.tiny_tokenizer import train_byte_level
@@ -78,7 +79,7 @@ def report(cfg: DataFlags, start: Source, held_out: Queries, world: World) -> No
     result = {"metric": "recall@1", "before": before, "after": after, "exact_answers": right / len(answers)}
     write_json(cfg.save / "demo.json", result)
     print(f"Held-out recall@1: {before} before, {after} after. {right} of {len(answers)} answers are right. Try:")
-    print(f'python -m recipes.onegen.ask --load {cfg.save} --index {index_path} --question "{questions[0]}"')
+    print(tool_command("recipes.onegen.ask", load=cfg.save, index=index_path, question=questions[0]))
 
 
 def _write_model_and_data(folder: Path) -> None:

@@ -5,14 +5,14 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.errors import BadData, UserError, bad_records
+from common.errors import BadData, UserError
 from common.faults import BadSamples
 from common.flags import CommonFlags
 from common.records import IndexedRecords
 from common.world import World
 from recipes.onegen.batch import Batch, pack_all_markers
 from recipes.onegen.rows import Row, RowMaker
-from recipes.onegen.scanning import describe, scan_conversations
+from recipes.onegen.scanning import describe, refusal, scan_conversations
 from recipes.onegen.templators import parse_conversation
 
 
@@ -38,7 +38,7 @@ class Documents:
         uids, lengths, kept, spelled, remarks = zip(*(one or ("", 0, 0, 0, []) for one in measured), strict=True)
         record_of: dict[str, int] = {}
         for record, uid in enumerate(uids):
-            remarks[record].extend(["repeated"] * (uid in record_of))
+            remarks[record].extend(["repeated"] * (uid in record_of and record not in problems))
             record_of[uid] = record
         self.lines = array("i", sorted(record for record in record_of.values() if kept[record]))
         if not (self.lines or problems):
@@ -53,9 +53,9 @@ class Documents:
         self._document_of = {uid: document for document, uid in enumerate(self.uids)}
         self.bad = BadSamples(len(self.uids), cfg)  # stays empty: there are no media
         if problems:
-            raise bad_records(problems, self.records.place, len(self.records), rest=self)
+            raise refusal(self.records, problems, remarks, rest=self)
         counts = f"{len(self.uids):,} documents with {self.first_markers[-1]:,} markers"
-        self.description = describe(self.records, counts, self.lengths, list(remarks))
+        self.description = describe(self.records, counts, self.lengths, remarks)
 
     def find(self, reference: Any) -> Marker | None:
         """What `uid` or `uid-n` names. None for null, an unknown uid, or a marker that was cut off."""

@@ -77,8 +77,12 @@ class DataFlags(CommonFlags):
         return read_workflow(self.workflow, given, self.save) if self.workflow else {}
 
     def validate(self) -> None:
-        if not self.demo and not (self.db_path and self.query_markers and self.document_markers):
-            raise UserError("give --workflow FILE. To try the script: --demo --save runs/demo")
+        missing = [flag_name(one) for one in ("db_path", "query_markers", "document_markers") if not vars(self)[one]]
+        if missing and not self.demo:
+            raise UserError(
+                f"give --workflow FILE, or {' and '.join(missing)}; docs/onegen.md shows both ways. "
+                "To try the script: --demo --save runs/demo"
+            )
         super().validate()
         self.require_range(1, math.inf, "group_size", "gradient_accumulation_steps", "n_pos_per_sent")
         self.require_range(0, math.inf, "n_neg_per_pos", "padding_id")

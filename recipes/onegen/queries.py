@@ -4,7 +4,7 @@ from array import array
 from pathlib import Path
 from typing import Any
 
-from common.errors import BadData, UserError, bad_records
+from common.errors import BadData, UserError
 from common.faults import BadSamples
 from common.flags import CommonFlags
 from common.records import IndexedRecords
@@ -12,7 +12,7 @@ from common.world import World
 from recipes.onegen.documents import Documents
 from recipes.onegen.rows import Row, RowMaker
 from recipes.onegen.sampling import Query
-from recipes.onegen.scanning import describe, scan_conversations
+from recipes.onegen.scanning import describe, refusal, scan_conversations
 from recipes.onegen.templators import parse_conversation, role_of
 
 
@@ -28,14 +28,14 @@ class Queries:
         key = ["queries", documents.records.fingerprint, vars(documents.maker.form)]
         measured, problems = scan_conversations(self.records, maker, self._measure, key, cfg, world)
         if problems:
-            raise bad_records(problems, self.place, len(self.records))
+            raise refusal(self.records, problems, [one[-1] if one else [] for one in measured], rest=None)
         *columns, remarks = zip(*measured, strict=True)
         self.own_lengths, self.marker_counts, self.eligible_counts = (array("i", column) for column in columns)
         self.lengths = self.own_lengths
         self.bad = BadSamples(len(self.lengths), cfg)  # stays empty: there are no media
         counts = f"{len(self.lengths):,} records with {sum(self.marker_counts):,} markers"
         counts += f", of which {sum(self.eligible_counts):,} can be anchors"
-        self.description = describe(self.records, counts, self.lengths, list(remarks))
+        self.description = describe(self.records, counts, self.lengths, remarks)
 
     def expect_draws(self, most_anchors: int, negatives: int, group_size: int) -> None:
         """Check that the documents can supply any group, and count a record's documents into `lengths`."""

@@ -55,8 +55,9 @@ class RowMaker:
             self.templator = find_templator(form.templator, vocabulary.tokenizer)
         except UserError as error:
             raise UserError(f"{origins[0]}: {error}") from None
-        self.marker_ids = [vocabulary.id_of(token, origins[1]) for token in form.markers]
-        span_ids = [vocabulary.id_of(token, origins[2]) for token in form.spans]
+        remedy = "Add it to special_token_list, or to --new-tokens, where a description must follow each token."
+        self.marker_ids = [vocabulary.id_of(token, origins[1], remedy) for token in form.markers]
+        span_ids = [vocabulary.id_of(token, origins[2], remedy) for token in form.spans]
         self.closers = dict(zip(span_ids[::2], span_ids[1::2], strict=True))
         self.ending = vocabulary.encode(self.templator.segments(Conversation(None, ["", ""]))[1].strip())
         if form.append_eos and vocabulary.eos is None:

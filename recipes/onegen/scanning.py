@@ -1,9 +1,10 @@
 """The first pass over a file of conversations: every record is checked, and what is odd is reported once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from common.describing import describe_lengths
+from common.errors import BadData, bad_records
 from common.flags import CommonFlags
 from common.records import IndexedRecords
 from common.scan import Scanned, code_fingerprint, scan
@@ -37,9 +38,19 @@ def scan_conversations(
     return scan(records.path, len(records), lambda record: measure(records.value(record)), key, cfg, world)
 
 
-def describe(records: IndexedRecords, what: str, lengths: Any, remarks: list[list[str]]) -> str:
-    lines = [f"{records.path}: {what}. {describe_lengths(lengths)}"]
-    for name, text in REMARKS.items():
-        if found := [number for number, own in enumerate(remarks) if name in own]:
-            lines.append(f"warning: {len(found):,} records {text}. The first: {records.place(found[0])}")
-    return "\n".join(lines)
+def describe(records: IndexedRecords, what: str, lengths: Any, remarks: Sequence[list[str]]) -> str:
+    return f"{records.path}: {what}. {describe_lengths(lengths)}{_warnings(records, remarks)}"
+
+
+def refusal(records: IndexedRecords, problems: dict[int, str], remarks: Sequence[list[str]], rest: Any) -> BadData:
+    """With the sound records' warnings, so that one round of edits can mend all."""
+    return BadData(f"{bad_records(problems, records.place, len(records))}{_warnings(records, remarks)}", rest)
+
+
+def _warnings(records: IndexedRecords, remarks: Sequence[list[str]]) -> str:
+    found = {text: [number for number, own in enumerate(remarks) if name in own] for name, text in REMARKS.items()}
+    return "".join(
+        f"\nwarning: {len(numbers):,} records {text}. The first: {records.place(numbers[0])}"
+        for text, numbers in found.items()
+        if numbers
+    )

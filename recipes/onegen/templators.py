@@ -93,7 +93,7 @@ class ChatTemplator:
 
     def __init__(self, tokenizer: Any) -> None:
         if not tokenizer.chat_template:
-            raise UserError(f"{CHAT} needs a tokenizer with a chat template. Choose another templator.")
+            raise UserError(f"{CHAT} needs a tokenizer with a chat template. Choose from {', '.join(TEMPLATORS)}.")
         self.tokenizer, self.stand_in = tokenizer, uuid.uuid4().hex
         self.special = re.compile("|".join(re.escape(token) for token in tokenizer.get_added_vocab()))
 

@@ -40,8 +40,8 @@ def read_workflow(path: Path, given: set[str] | None = None, save: Path | None =
         "padding_id": model.get("padding_input_id", int, None),
         "loss_type": loss.choice("loss_type", ("BPR", "InfoNCE")),
         "temperature": loss.get("info_nce_temperature", float, None),
-        **{key: loss.get(key, int) for key in ("n_pos_per_sent", "n_neg_per_pos")},
-        **{key: loss.get(key, float) for key in ("lambda_g", "lambda_r")},
+        **{key: loss.get(key, int, None) for key in ("n_pos_per_sent", "n_neg_per_pos")},
+        **{key: loss.get(key, float, None) for key in ("lambda_g", "lambda_r")},
         "new_tokens": _new_tokens(file.section("special_token_list")),
         "hub_files": {},
     }

@@ -23,6 +23,8 @@ from recipes.video_reward.frame_cache import FrameCache
 from recipes.video_reward.pairs import TIE, Pair, PairFile, check_labels_suit, split_by_prompt
 from recipes.video_reward.source import Source
 
+FEWEST_FOR_CONSTANTS = 30
+
 
 class Batch(NamedTuple):
     clips: Clips  # A, B, A, B, ...
@@ -132,4 +134,6 @@ def open_data(file: PairFile, source: Source, cfg: Any, world: World) -> tuple[P
             val_data = attempt(lambda: open_pairs("Validation", cfg.val_path or file.path, validation, thorough=True))
     if val_data is None:
         world.print("Without validation, the export cannot normalise.")
+    elif len(validation) < FEWEST_FOR_CONSTANTS:
+        world.print(f"note: so few validation pairs normalise badly. Give {FEWEST_FOR_CONSTANTS} or more if you can.")
     return train_data, val_data

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from common.describing import tool_command
 from common.files import write_json
 from common.loader import to_device
 from common.run_folder import make_demo_folder
@@ -77,7 +78,7 @@ def report(start: Source, held_out: PairData, run: Path) -> None:
     by_dimension = dict(zip(start.settings.eval_dim, shares[1], strict=True))
     write_json(run / "demo.json", {"metric": "accuracy_without_ties", "before": before, "after": after, **by_dimension})
     print(f"Held-out accuracy without ties: {before:.2f} before, {after:.2f} after. Try:")
-    print(f"python -m recipes.video_reward.evaluate --load {run} --data-path {held_out.path}")
+    print(tool_command("recipes.video_reward.evaluate", load=run, data_path=held_out.path))
 
 
 def film(traits: Traits, random: np.random.RandomState) -> np.ndarray:

@@ -52,10 +52,12 @@ def report(pairs: list[Pair], dimensions: list[str], scores: Path, json: Path | 
     for number, name in enumerate(dimensions):
         gaps = np.array([lines[pair.clips[0]][name] - lines[pair.clips[1]][name] for pair in pairs])
         results[name] = accuracies(gaps, np.array([pair.labels[number] for pair in pairs]))
-        plain, with_ties, threshold = (
-            results[name].get(key, np.nan) for key in ("accuracy", "accuracy_with_ties", "tie_threshold")
-        )
-        print(f"{name:16}{plain:14.2%}{with_ties:12.2%}{threshold:12.4f}", flush=True)
+        columns = (("accuracy", 14, ".2%"), ("accuracy_with_ties", 12, ".2%"), ("tie_threshold", 12, ".4f"))
+        cells = [
+            (format(results[name][key], spec) if key in results[name] else "-").rjust(width)
+            for key, width, spec in columns
+        ]
+        print(name.ljust(16) + "".join(cells), flush=True)
     if json:
         json.parent.mkdir(parents=True, exist_ok=True)
         write_json(json, {"pairs": len(pairs), "dimensions": results})

@@ -1,5 +1,6 @@
 """A reward model for use from Python, for instance as the reward when training a video generator."""
 
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -97,6 +98,11 @@ class Scorer:
                     f"a tensor must be (frames, 3, height, width), with a frame_rate; not {tuple(video.shape)}."
                 )
             else:
+                if video.is_floating_point() and ((video < -0.5) | (video > 2)).any():  # decoders overshoot a little
+                    warnings.warn(
+                        "float frames must run from 0 to 1; these do not. From -1 to 1, give (frames + 1) / 2.",
+                        stacklevel=2,
+                    )
                 clip = self.maker.from_frames(
                     255 * video.float() if video.is_floating_point() else video, frame_rate, prompt
                 )

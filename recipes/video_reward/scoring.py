@@ -73,7 +73,8 @@ class ScoringFlags(ModelChoices):
         )
         scorer.calibration = constants or scorer.calibration
         if not (self.raw or scorer.can_normalise):
-            world.print(f"note: {self.load} has no normalisation constants, so the scores are raw.")
+            lacking = ", ".join(name for name in scorer.dimensions if name not in scorer.calibration)
+            world.print(f"note: {self.load} has no normalisation constants for {lacking}, so all scores are raw.")
         return scorer
 
 

@@ -38,8 +38,9 @@ def read_table(path: Path, *headers: Sequence[str]) -> Table:
     if not _has_one_of(headers, table.columns):
         if not table.columns or path.suffix.lower() in (".json", ".jsonl"):
             read_records(path)  # names what is wrong with an empty file, or with JSON that starts badly
-        missing = next(name for name in headers[0] if column_key(name) not in keys)
-        raise BadData(f"{path} has no column {missing}.{suggestion(missing, table.columns)}")
+        missing = [name for name in headers[0] if column_key(name) not in keys]
+        hint = suggestion(missing[0], table.columns) or f" It has: {', '.join(table.columns):.200}."
+        raise BadData(f"{path} has no column {' or '.join(missing)}.{hint}")
     if not (table.rows or table.problems):
         raise BadData(f"{path} holds no rows.")
     return table

@@ -68,8 +68,8 @@ def test_the_wheel_has_every_tool(from_a_wheel, tmp_path):
 )
 def test_a_demo_runs_from_the_wheel(from_a_wheel, tmp_path, script):
     torchrun = (from_a_wheel, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
-    output = run(tmp_path, *torchrun, "-m", script, "--demo", "--save", "run", "--train-iters", 2)
-    assert len(metrics(tmp_path / "run")) == 2 and (tmp_path / f"run/source/{script}.py").exists()
+    output = run(tmp_path, *torchrun, "-m", script, "--demo", "--save", "my run", "--train-iters", 2)
+    assert len(metrics(tmp_path / "my run")) == 2 and (tmp_path / f"my run/source/{script}.py").exists()
     suggested = next(line for line in output.splitlines() if line.startswith("python -m recipes."))
     run(tmp_path, "bash", "-c", f"{from_a_wheel.parent}/{suggested}")
 

@@ -20,6 +20,7 @@ from recipes.ming.batch import pack
 from tests.cases import CASES
 from tests.launcher import ROOT, launch, metrics
 from tests.ming import helpers as ming
+from tests.onegen import helpers as onegen
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SCRIPTS = sorted(path.stem for path in ROOT.glob("train_*.py"))
@@ -58,6 +59,21 @@ def test_the_quick_start(stock_model, tmp_path):
         outputs.append(launch(program, *arguments, processes=processes, probe=partial(os.chdir, tmp_path)).output)
     check, train, _ = outputs
     assert "[[ A cat." in check and "The trained model is in runs/mine" in train
+
+
+def test_onegens_smallest_workflow_and_its_flags_train_alike(tmp_path):
+    page, model = ROOT / "docs/onegen.md", shutil.copytree(onegen.MODEL, tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}")
+    records, workflow = blocks(page, "json")
+    document, record = records.splitlines(keepends=True)
+    (tmp_path / "db.jsonl").write_text("".join(document.replace("ada", uid) for uid in ("ada", "tom", *"wxyz")))
+    (tmp_path / "train.jsonl").write_text(record)
+    (tmp_path / "workflow.json").write_text(workflow)
+    flags = next(rest for _, _, rest in commands(page.read_text()) if "--new-tokens" in rest)
+    for run, own in (("flags", flags), ("file", ["--workflow", "workflow.json"])):
+        launch(onegen.SCRIPT, *own, "--load", model, "--save", run, probe=partial(os.chdir, tmp_path))
+    (by_flags,), (by_file,) = metrics(tmp_path / "flags"), metrics(tmp_path / "file")
+    assert by_flags["anchors"] == 1 and by_flags["loss"] == by_file["loss"]
 
 
 def test_copy_and_modify(tmp_path):
