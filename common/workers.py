@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -16,6 +17,8 @@ from common.stopping import STOP_SIGNALS
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+
+CAN_TELL_SENDERS = hasattr(signal, "sigwaitinfo")  # macOS cannot
 
 
 def in_workers(
@@ -33,11 +36,13 @@ def in_workers(
         num_workers=min(workers, cores),
         multiprocessing_context="fork" if workers else None,  # workers share the records instead of copying
         pin_memory=pin_memory,
+        worker_init_fn=_obey_only_the_rank if CAN_TELL_SENDERS else None,
         generator=torch.Generator(),  # keeps the loader from drawing on dropout's generator
     )
     # torchrun and slurm signal workers too, and a dead worker would crash its rank before the
     # checkpoint. Workers inherit this mask, and end by themselves when their rank does.
-    earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    blocked = [one for one in STOP_SIGNALS if CAN_TELL_SENDERS or one != signal.SIGTERM]
+    earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
     try:
         results = iter(loader)
     finally:
@@ -46,6 +51,17 @@ def in_workers(
         if isinstance(result, UserError):
             raise result
         yield result
+
+
+def _obey_only_the_rank(worker: int) -> None:
+    """A rank that exits with its loader still open sends each worker TERM, and waits for it without a limit."""
+
+    def watch() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 class _Work(Dataset):
