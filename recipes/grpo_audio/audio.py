@@ -29,7 +29,7 @@ def stated_length(audio: Audio) -> int | None:
     """In samples at 16 kHz, by the file's header, which for compressed formats may be a little off."""
     if isinstance(audio, Samples):
         return None
-    with _opened(audio) as (_, stream, _):
+    with _opened(audio, header_only=True) as (_, stream, _):
         return math.ceil(stream.duration * stream.time_base * RATE) if stream.duration else None
 
 
@@ -84,15 +84,17 @@ def _frames(container: Any, stream: Any) -> Iterator[Any]:
 
 
 @contextmanager
-def _opened(audio: Path | bytes) -> Iterator[tuple[Any, Any, bool]]:
+def _opened(audio: Path | bytes, header_only: bool = False) -> Iterator[tuple[Any, Any, bool]]:
     """Also whether the file ends before its header says, which FFmpeg passes over in silence."""
     size = None
     try:
         with audio.open("rb") if isinstance(audio, Path) else io.BytesIO(audio) as file:
             header, size = file.read(4096), file.seek(0, io.SEEK_END)
             file.seek(0)
-            # A playlist can name other sources. None is allowed.
-            with av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container:
+            options = {"protocol_whitelist": "none"}  # a playlist can name other sources
+            if header_only and header.startswith(b"RIFF"):  # FFmpeg would search the samples for a hidden codec
+                options["probesize"] = "32"
+            with av.open(file, "r", options=options, metadata_errors="ignore") as container:
                 if not container.streams.audio or container.streams.audio[0].codec_context is None:
                     raise ValueError("it has no sound that FFmpeg knows")
                 yield container, container.streams.audio[0], size < _stated_size(header)
