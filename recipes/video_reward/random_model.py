@@ -50,6 +50,8 @@ def write_random_model(
 
 def write_video(path: Path, frames: Iterable[np.ndarray], rate: int, codec: str = "libx264", **options: str) -> None:
     """From uint8 RGB frames (height, width, 3)."""
+    if codec.startswith("libx264"):
+        options = {"mbtree": "0"} | options  # with it, the same small frames now and then give another file
     with av.open(str(path), "w") as container:
         stream: Any = container.add_stream(codec, Fraction(rate), options)
         stream.pix_fmt = {"gif": "rgb8", "libx264rgb": "rgb24"}.get(codec, "yuv420p")
