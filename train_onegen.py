@@ -229,7 +229,7 @@ def main(cfg: Config, world: World) -> None:
 
     # The data. Every record is checked here, before any weight is read.
     train_data, val_data = open_data(cfg, source.vocabulary, world)
-    if cfg.lambda_r and not any(train_data.eligible_counts):
+    if cfg.lambda_r and train_data.has_lost_every_anchor:
         raise UserError("no marker has a positive and negatives, so retrieval cannot learn. To go on: --lambda-r 0.")
     if cfg.check:
         world.print(describe_plan(cfg, model, train_data, world))

@@ -32,6 +32,10 @@ class Queries:
         *columns, remarks = zip(*measured, strict=True)
         self.own_lengths, self.marker_counts, self.eligible_counts = (array("i", column) for column in columns)
         self.lengths = self.own_lengths
+        # A file that names no positive at all is for generation alone, which is no mistake.
+        self.has_lost_every_anchor = not any(self.eligible_counts) and any(
+            "absent" in own or "unopposed" in own for own in remarks
+        )
         self.bad = BadSamples(len(self.lengths), cfg)  # stays empty: there are no media
         counts = f"{len(self.lengths):,} records with {sum(self.marker_counts):,} markers"
         counts += f", of which {sum(self.eligible_counts):,} can be anchors"
