@@ -213,7 +213,8 @@ def test_references_and_a_scan_that_follows_the_documents(tmp_path):
     expected = -((positive - torch.stack(negatives)) @ query).sigmoid().log().mean().item()
     assert metrics(tmp_path / "run")[0]["retrieval_loss"] == approx(expected, rel=1e-5)
     write_records(db, [documents[3]])
-    assert "of which 0 can be anchors" in train(tmp_path / "run", *flags, "--check", check=False).output
+    refused = train(tmp_path / "run", *flags, "--check", check=False)
+    assert "of which 0 can be anchors" in refused.output and "retrieval cannot learn" in refused.error
     write_records(db, [*documents, document("b", "Five.")])
     assert "document file differs" in train(tmp_path / "run", *flags, check=False).error
 
