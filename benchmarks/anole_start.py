@@ -4,17 +4,14 @@ python -m benchmarks.anole_start --rows 1000000    # writes 6 GB
 """
 
 import json
-import os
 import random
-import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.anole import TINY
-from benchmarks.harness import ROOT
+from benchmarks.harness import time_and_memory
 from common.command_line import parse_flags
 from recipes.anole.layouts import open_source
 from recipes.anole.random_model import write_random_model
@@ -43,12 +40,7 @@ def write_rows(folder: Path, rows: int) -> None:
 
 def time_check(folder: Path) -> str:
     command = [sys.executable, "train_anole.py", "--check", "--load", folder / "model", "--cache-dir", folder]
-    started = time.perf_counter()
-    program = subprocess.Popen([*map(str, command), "--data-path", str(folder / "data.jsonl")], cwd=ROOT)
-    _, status, usage = os.wait4(program.pid, 0)
-    if status:
-        sys.exit("error: the check failed.")
-    return f"{time.perf_counter() - started:.0f} s, {usage.ru_maxrss / 2**20:.2f} GiB in the largest process"
+    return f"{time_and_memory([*command, '--data-path', folder / 'data.jsonl'])} in the largest process"
 
 
 if __name__ == "__main__":

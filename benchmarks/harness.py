@@ -116,3 +116,13 @@ def time_baseline(
         optimizer.step()
         optimizer.zero_grad()
         metrics.log(step, {"loss": total.item(), **timer.measure(tokens, flops=0)})
+
+
+def time_and_memory(command: list[Any]) -> str:
+    """Of a whole program. The memory is its largest process's."""
+    started = time.perf_counter()
+    program = subprocess.Popen(list(map(str, command)), cwd=ROOT)
+    _, status, usage = os.wait4(program.pid, 0)
+    if status:
+        sys.exit("error: the script failed.")
+    return f"{time.perf_counter() - started:.0f} s, {usage.ru_maxrss / 2**20:.2f} GiB"

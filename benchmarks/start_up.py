@@ -4,20 +4,17 @@ python -m benchmarks.start_up ming --records 1000000
 """
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import tyro
 
-from benchmarks.harness import ROOT
+from benchmarks.harness import time_and_memory
 from benchmarks.run import RECIPES
 from common.command_line import parse_flags
 from common.records import read_records
@@ -33,15 +30,6 @@ class Config:
     """Ranks, which share the scan."""
 
 
-def time_first_step(command: list[Any]) -> str:
-    started = time.perf_counter()
-    program = subprocess.Popen(list(map(str, command)), cwd=ROOT)
-    _, status, usage = os.wait4(program.pid, 0)
-    if status:
-        sys.exit("error: the script failed.")
-    return f"{time.perf_counter() - started:.0f} s, {usage.ru_maxrss / 2**20:.2f} GiB"
-
-
 def main(cfg: Config, folder: Path) -> None:
     programs, data = RECIPES[cfg.recipe].prepare("tiny", folder, torch.device("cpu")), folder / "data.jsonl"
     lines = [json.dumps(record.value) + "\n" for record in read_records(data)]
@@ -55,7 +43,7 @@ def main(cfg: Config, folder: Path) -> None:
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", cfg.processes] * (cfg.processes > 1)
     command = [sys.executable, *torchrun, programs.script, "--load", folder / "model", "--data-path", data]
     command += ["--save", folder / "run", "--cache-dir", folder, "--train-iters", 3, *programs.flags]
-    first, restart = (time_first_step([*command, "--stop-after", step]) for step in (1, 2))
+    first, restart = (time_and_memory([*command, "--stop-after", step]) for step in (1, 2))
     size = f"{cfg.records:,} records, {data.stat().st_size / 1e6:,.0f} MB"
     print(f"\n{cfg.recipe}: {size}. First start: {first}. Restart: {restart}. Memory is the largest process's.")
 

@@ -17,6 +17,7 @@ from common.flags import BOOLEAN_WORDS, CommonFlags, HiddenSwitch, Switch, flag_
 
 Flags = TypeVar("Flags")
 SWITCH_TYPES = (bool, bool | None, Switch, HiddenSwitch)
+FLAG = re.compile(r"--([\w-]+)(=.*)?", re.DOTALL)
 LENGTH_FLAGS = {"train_iters", "epochs"}  # giving one overrides a default for either
 
 
@@ -65,14 +66,14 @@ def _expand_tildes(flags: Any) -> None:
 
 
 def _our_spelling(arg: str, aliases: Mapping[str, str]) -> str:
-    if not (flag := re.fullmatch(r"--([\w-]+)(=.*)?", arg, re.DOTALL)):
+    if not (flag := FLAG.fullmatch(arg)):
         return arg
     name = flag[1].replace("-", "_")
     return flag_name(aliases.get(name, name)) + (flag[2] or "")
 
 
 def _refuse_unknown(args: Sequence[str], known: Sequence[str]) -> None:
-    names = [flag[1] for arg in args if (flag := re.fullmatch(r"(--[\w-]+)(=.*)?", arg, re.DOTALL))]
+    names = [f"--{flag[1]}" for arg in args if (flag := FLAG.fullmatch(arg))]
     hints = {name: suggestion(name, known, likeness=0.7) or " See --help." for name in names if name not in known}
     if hints:
         raise UserError("\n".join(f"there is no flag {name}.{hint}" for name, hint in hints.items()))

@@ -13,6 +13,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
+from common.flags import flag_name
+
 HEADING = re.compile(r"^ +# --- (.+)$", re.MULTILINE)
 HELP_COLUMN = 32
 LAST = "For the original"  # flags that a newcomer can do without
@@ -63,7 +65,7 @@ def _read_source(cls: Any) -> tuple[dict[str, _Entry], list[str]]:
 
 
 def _usage(field: dataclasses.Field, is_switch: bool) -> str:
-    flag, kind = "--" + field.name.replace("_", "-"), str(field.type)
+    flag, kind = flag_name(field.name), str(field.type)
     if "Positional" in kind:
         return _choices(field.type) or field.name.upper()
     if is_switch:

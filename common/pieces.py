@@ -1,6 +1,5 @@
 """Long work over many records that ranks share, and that a rerun resumes on any number of them."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UserError
-from common.files import flush_to_disk, write_bytes
+from common.files import digest, flush_to_disk, write_bytes
 from common.lock import lock_folder, require_shared
 from common.progress import progress
 from common.world import World
@@ -30,7 +29,7 @@ class Pieces:
         self.scratch = output.with_name(f".{output.name}.pieces")
         world.on_main(lambda: lock_folder(self.scratch, flag))
         require_shared(self.scratch, world, flag)
-        self._name = hashlib.sha256(json.dumps([key, size], sort_keys=True, default=str).encode()).hexdigest()[:24]
+        self._name = digest([key, size])[:24]
         self._all = [range(start, min(start + size, count)) for start in range(0, count, size)]
         waiting = world.on_main(lambda: [piece for piece in self._all if not self._file(piece).exists()])
         self.mine = waiting[world.rank :: world.size]

@@ -47,6 +47,12 @@ class IndexedRecords:
         return parse_json(text.removeprefix("\ufeff").rstrip(), self._spans.lines[record])
 
 
+def as_object(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UserError("it must be an object.")
+    return value
+
+
 def read_records(path: Path, parse: Callable[[Any], Any] = lambda value: value) -> list[Record]:
     """All at once, each through `parse`, which may refuse it with a UserError."""
     file, records, problems = IndexedRecords(path), [], []

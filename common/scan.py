@@ -52,10 +52,11 @@ def scan(
         if serves and kept["roots"] == roots and kept["has_all"] and kept["stamp"] == _stamp(kept["media"]):
             return kept["found"], None
         media = [str(one.absolute()) for record in records for one in _unless_bad(media_of, record)]
-        if serves and kept["stamp"] == _stamp(media):
+        stamp = _stamp(media)
+        if serves and kept["stamp"] == stamp:
             return kept["found"], None
 
-        kept = {"roots": roots, "media": media, "has_all": all(map(os.path.exists, media)), "stamp": _stamp(media)}
+        kept = {"roots": roots, "media": media, "has_all": all(map(os.path.exists, media)), "stamp": stamp}
         found: dict[str, list[Any]] = {"results": [], "problems": []}
         for record in records:
             try:

@@ -59,9 +59,9 @@ class AudioData:
         self.skips_safety_rows = skips_safety_rows
         settings = [maker.vocabulary.fingerprint(), maker.before, maker.reward_format, max_prompt_length, needs]
         measured: dict[tuple[str, int], Measured] = {}
-        problems = []
+        code, problems = code_fingerprint(__file__), []
         for source, records, count in files:
-            key = [records.fingerprint, source, count, settings, skips_safety_rows, code_fingerprint(__file__)]
+            key = [records.fingerprint, source, count, settings, skips_safety_rows, code]
             measure, paths = partial(self._measure, source), partial(self._paths, source)
             found, bad = scan(records.path, count, measure, key, cfg, world, paths, thorough)
             measured |= {(source, row): Measured(*one) for row, one in enumerate(found) if one}

@@ -16,7 +16,7 @@ from common.errors import UserError
 from common.files import file_fingerprint, write_json
 from common.job import errors_end_the_job
 from common.pieces import Pieces, require_new
-from common.records import read_records
+from common.records import as_object, read_records
 from common.world import World, join_world
 from recipes.onegen.eval_config import EvalConfig
 from recipes.onegen.linking import LinkingTask
@@ -55,9 +55,7 @@ def open_task(cfg: Config, world: World) -> tuple[Task, Path | None, Path | None
 
 def checked_records(path: Path, task: Task) -> list[Any]:
     def checked(record: Any) -> Any:
-        if not isinstance(record, dict):
-            raise UserError("it must be an object.")
-        task.check(record)
+        task.check(as_object(record))
         return record
 
     return [record.value for record in read_records(path, checked)]

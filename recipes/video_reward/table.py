@@ -7,10 +7,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from common.errors import BadData, UserError, suggestion
+from common.errors import BadData, suggestion
 from common.flags import notify
 from common.limits import MOST_TEXT_CHARACTERS
-from common.records import read_records
+from common.records import as_object, read_records
 from common.text_files import NotUnicode, open_text, read_lines
 
 DELIMITERS = ",;\t|"
@@ -70,12 +70,7 @@ def _has_one_of(headers: Sequence[Sequence[str]], cells: Sequence[str]) -> bool:
 
 
 def _from_json(path: Path) -> Table:
-    def checked(record: object) -> object:
-        if not isinstance(record, dict):
-            raise UserError("it must be an object.")
-        return record
-
-    records = read_records(path, checked)
+    records = read_records(path, as_object)
     columns = {column_key(key): key for _, value in records for key in value}
     rows = [{column_key(key): "" if cell is None else str(cell) for key, cell in one.items()} for _, one in records]
     return Table(list(columns.values()), [place for place, _ in records], rows, [])
