@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import varlen
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
-from common import npu
+from common import fallbacks, npu
 from common.decoding import KeyValueCache
 
 # Set this as a config's `_attn_implementation` after building the model. transformers' vision
@@ -20,6 +21,10 @@ PACKED_ATTENTION = "packed_flash"
 
 # torch 2.11 takes fewer key heads than query heads as they come; later releases want to be told.
 _GROUPED_QUERY = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+# Releases after 2.11 send attention that is not causal to cuDNN, which builds a plan for each new shape
+# (42 to 70 ms, by pytorch/pytorch#191576). Our shapes change with every pass. torch has no switch for this.
+varlen._should_use_cudnn = lambda device_index: False  # type: ignore[assignment]
 
 
 def sample_boundaries(lengths: Sequence[int]) -> Tensor:
@@ -70,7 +75,8 @@ def packed_attention(
     if dropout or not (on_npu or has_varlen_kernel(query)):
         boundaries = cu_seq_lens_q, key_boundaries
         return _per_sample(query, key, value, *boundaries, scaling, is_causal, sliding_window, dropout), None
-    query, key, value = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))  # (tokens, heads, size)
+    # Each becomes (tokens, heads, size). The backward pass of `x[0]` would copy each gradient once more.
+    query, key, value = (x.squeeze(0).transpose(0, 1).contiguous() for x in (query, key, value))
     if on_npu:
         scale = scaling or query.size(-1) ** -0.5
         return npu.fused_attention(query, key, value, cu_seq_lens_q, scale, is_causal)[None], None
@@ -87,8 +93,23 @@ def has_npu_kernel(query: Tensor) -> bool:
 
 
 def has_varlen_kernel(query: Tensor) -> bool:
-    head_size = query.size(-1)
-    return query.is_cuda and query.dtype == torch.bfloat16 and head_size % 8 == 0 and head_size <= 256
+    return _why_no_varlen_kernel(query) is None
+
+
+def _why_no_varlen_kernel(query: Tensor) -> str | None:
+    if not (query.is_cuda or query.is_meta):  # in a projection of memory, the meta device stands for a GPU
+        return f"that kernel needs CUDA, and the device is {query.device.type}"
+    if query.dtype != torch.bfloat16:
+        return "that kernel needs --precision bf16"
+    if query.size(-1) % 8 != 0 or query.size(-1) > 256:
+        return "that kernel needs a head size that is a multiple of 8, up to 256"
+    return None
+
+
+def _split_samples(x: Tensor, boundaries: Tensor) -> Sequence[Tensor]:
+    if boundaries.is_meta:  # a projection of memory has no values, so it takes the samples to be equally long
+        return x.tensor_split(len(boundaries) - 1, dim=2)
+    return x.split(boundaries.diff().tolist(), dim=2)
 
 
 @torch.compiler.disable  # it would be compiled anew for every set of lengths
@@ -103,8 +124,10 @@ def _per_sample(
     sliding_window: int | None,
     dropout: float,
 ) -> Tensor:
-    lengths, key_lengths, outputs = boundaries.diff().tolist(), key_boundaries.diff().tolist(), []
-    for q, k, v in zip(query.split(lengths, 2), key.split(key_lengths, 2), value.split(key_lengths, 2), strict=True):
+    fallbacks.note("sdpa", _why_no_varlen_kernel(query) or "the model has attention dropout")
+    queries, outputs = _split_samples(query, boundaries), []
+    keys, values = _split_samples(key, key_boundaries), _split_samples(value, key_boundaries)
+    for q, k, v in zip(queries, keys, values, strict=True):
         mask, prefix = None, k.size(2) - q.size(2)
         if is_causal and (prefix or (sliding_window and k.size(2) > sliding_window)):
             mask = q.new_ones(q.size(2), k.size(2), dtype=torch.bool).tril(prefix)

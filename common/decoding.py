@@ -1,7 +1,6 @@
 """Token-by-token decoding over a cache of fixed size: one CUDA graph a token on CUDA, eager elsewhere."""
 
 import copy
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -9,8 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common import fallbacks
+from common.cuda_graphs import run_and_capture
+from common.split_attention import PIECE, is_worth_splitting, split_attention, split_mask
+
 STEPS_BETWEEN_LOOKS = 16  # looking for stop tokens makes the host wait for the device
 MASK_ALIGNMENT = 16  # or CUDA's attention would pad a copy of the mask in every layer
+FEWEST_STEPS_PER_GRAPH = 64  # a capture takes as long as several steps
 
 
 class KeyValueCache:
@@ -31,12 +35,24 @@ class KeyValueCache:
     def make_room(self, new_tokens: int) -> None:
         """For so many more tokens in each sequence. Call it between calls of `decode`, not inside one."""
         self.new_tokens, self._longest = new_tokens, int(self.lengths.max())
+        self._longest_at_first = self._longest
+        self._graph_slots = 0  # eager steps attend over the slots in use, and no more
         if (needed := self._longest + new_tokens * self.ways) > len(self._slots):
-            self._slots = torch.arange(needed + -needed % MASK_ALIGNMENT, device=self.lengths.device)
+            multiple = PIECE if needed > PIECE and uses_graphs(self.lengths.device) else MASK_ALIGNMENT
+            self._slots = torch.arange(needed + -needed % multiple, device=self.lengths.device)
             for stored in self._layers.values():
                 stored[:] = [F.pad(x, (0, 0, 0, len(self._slots) - x.size(2))) for x in stored]
-        # A graph replays the same shapes, so it attends over every slot. Eager steps skip the empty ones.
-        self._spare_slots = len(self._slots) if uses_graphs(self.lengths.device) else 0
+
+    def prepare_graph(self, steps_done: int) -> int:
+        """Fix the slots that the next graph attends over, and return how many steps they last.
+
+        A graph replays the same shapes, so it reads empty slots too. About twice those in use keeps that
+        waste small without many captures.
+        """
+        in_use = self._longest_at_first + steps_done * self.ways
+        wanted = max(2 * in_use, in_use + FEWEST_STEPS_PER_GRAPH * self.ways)
+        self._graph_slots = min(wanted + -wanted % PIECE, len(self._slots))
+        return (self._graph_slots - in_use) // self.ways
 
     def select(self, sequences: Sequence[int]) -> Self:
         """A copy with these sequences only."""
@@ -70,26 +86,32 @@ class KeyValueCache:
         query, key, value = (x[0].unflatten(1, (rows, -1)).transpose(0, 1) for x in (query, key, value))
         if layer is next(iter(self._layers)):
             self._places = {}
+        slot_count = self._graph_slots or self._longest + query.size(2)
+        keys, values = (stored[:, :, :slot_count] for stored in self._layers[layer])
+        is_split = self._graph_slots > 0 and is_worth_splitting(keys)
         if window not in self._places:
-            slots, is_visible = self._place(query.size(2), window)
+            slots, is_visible = self._place(query.size(2), slot_count, window)
             mask = query.new_zeros(()).where(is_visible, -torch.inf)
-            self._places[window] = slots, mask.repeat(1, query.size(1) // key.size(1), 1)[:, None]
+            mask = mask.repeat(1, query.size(1) // key.size(1), 1)[:, None]  # (rows, 1, queries, slots)
+            self._places[window] = slots, split_mask(mask, key.size(1)) if is_split else mask
         slots, mask = self._places[window]
         for stored, x in zip(self._layers[layer], (key, value), strict=True):
             stored.scatter_(2, slots[:, None, :, None].expand_as(x), x)
-        keys, values = (stored[:, :, : mask.size(-1)] for stored in self._layers[layer])
         # The query heads that share a key head stand where a prompt's tokens would.
         grouped = query.reshape(rows, key.size(1), -1, query.size(-1))
-        attended = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+        if is_split:
+            attended = split_attention(grouped, keys, values, mask, scale)
+        else:
+            attended = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
         return attended.reshape(query.shape).transpose(1, 2).flatten(0, 1)[None]
 
     def advance(self) -> None:
         self.lengths += 1
         self._longest += self.ways
 
-    def _place(self, new: int, window: int | None) -> tuple[Tensor, Tensor]:
+    def _place(self, new: int, slot_count: int, window: int | None) -> tuple[Tensor, Tensor]:
         """The slots of each row's new tokens (rows, new), and which slots each one sees (rows, new, slots)."""
-        in_use, turns = self._slots[: self._longest + new + self._spare_slots], self._slots[:new]
+        in_use, turns = self._slots[:slot_count], self._slots[:new]
         if self.ways == 1:
             slots = self.lengths[:, None] + turns
             age = slots[..., None] - in_use
@@ -114,8 +136,8 @@ def decode(
     logits: (sequences, vocabulary), of each prompt's last token.
     next_logits: from ids (sequences,), at positions `cache.lengths`, to the logits that follow.
     pick: from logits and the step (1,) to ids (sequences,).
-    Both are captured, so they must keep their state in tensors and change it in place. The graph
-    lives for this call only, so it cannot read weights that have since moved.
+    Both are captured, so they must keep their state in tensors and change it in place. A graph
+    is replayed in this call only, so it cannot read weights that have since moved.
     """
     cache.has_prompts, logits, device = True, logits.clone(), logits.device
     ids = torch.full((len(logits), cache.new_tokens), -1, device=device)
@@ -131,41 +153,25 @@ def decode(
         cache.advance()
         step.add_(1)
 
-    again, first = (run_and_capture(one_token), 1) if uses_graphs(device) else (one_token, 0)
-    for done in range(first, cache.new_tokens):
-        if (
-            stop_ids
-            and (device.type == "cpu" or done % STEPS_BETWEEN_LOOKS == 0)
-            and torch.isin(ids, stops).any(1).all()
-        ):
+    if not uses_graphs(device):
+        fallbacks.note("eager_decoding", f"the device is {device.type}")
+    again: Callable[[], None] = one_token
+    next_capture = 0
+    for done in range(cache.new_tokens):
+        is_time_to_look = done > 0 and (device.type == "cpu" or done % STEPS_BETWEEN_LOOKS == 0)
+        if stop_ids and is_time_to_look and torch.isin(ids, stops).any(1).all():
             break
-        again()
+        if uses_graphs(device) and done == next_capture:
+            next_capture += cache.prepare_graph(done)
+            again = run_and_capture(one_token)
+        else:
+            again()
     rows = ids.tolist()
     return [row[: next((n for n, id_ in enumerate(row, 1) if id_ in stop_ids), len(row))] for row in rows]
 
 
 def uses_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
-
-
-def run_and_capture(work: Callable[[], None]) -> Callable[[], None]:
-    """Do the work once, and return a way to do it again: a CUDA graph, unless it waits for the device."""
-    stream, earlier_mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream), warnings.catch_warnings(record=True, action="always") as caught:
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            work()  # also the warm-up, which capture needs on the stream that it will use
-        finally:
-            torch.cuda.set_sync_debug_mode(earlier_mode)
-    torch.cuda.current_stream().wait_stream(stream)
-    if any("called a synchronizing" in str(warning.message) for warning in caught):  # experts in a loop, for one
-        return work
-    graph = torch.cuda.CUDAGraph()
-    # thread_local: a training job's loader and checkpoint threads go on using the device meanwhile.
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        work()
-    return graph.replay
 
 
 def nucleus(logits: Tensor, temperature: float, top_p: float, top_k: int = 0) -> tuple[Tensor, Tensor]:

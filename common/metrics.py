@@ -13,9 +13,11 @@ from typing import Any
 
 from tqdm import tqdm
 
+from common import fallbacks
 from common.files import write_text
 from common.flags import CommonFlags
 from common.progress import is_terminal, say
+from common.run_folder import record_fallbacks
 from common.world import World
 
 # A key's ending gives its format, so that a copied script's `my_loss` shows too. Keys with a slash stay in the file.
@@ -59,6 +61,7 @@ class Metrics:
         self.bar: tqdm | None = None
         self.tensorboard: Any = None
         self.wandb: Any = None
+        self.recorded_fallbacks = 0
         if not self.is_main:
             return
         kept = [row for row in read_metrics(folder) if row["step"] < steps.start]
@@ -84,12 +87,18 @@ class Metrics:
         not_json = {key: None for key, value in numbers.items() if not math.isfinite(value)}
         with (self.folder / "metrics.jsonl").open("a") as file:
             file.write(json.dumps({"step": step, **values, **not_json}) + "\n")
+        self._record_fallbacks()
         self._show(step, numbers)
         if self.tensorboard:
             for key, value in numbers.items():
                 self.tensorboard.add_scalar(key, value, step)
         if self.wandb:
             self.wandb.log(numbers, step=step)
+
+    def _record_fallbacks(self) -> None:
+        if len(fallbacks.taken) > self.recorded_fallbacks:
+            record_fallbacks(self.folder)
+            self.recorded_fallbacks = len(fallbacks.taken)
 
     def _show(self, step: int, numbers: Mapping[str, float]) -> None:
         formats = {key: spec for end, spec in CONSOLE_FORMATS.items() for key in numbers if key.endswith(end)}
@@ -111,6 +120,7 @@ class Metrics:
         if self.wandb:
             self.wandb.finish()
         if self.is_main:
+            self._record_fallbacks()
             plot_curves(self.folder)
 
 

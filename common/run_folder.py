@@ -15,6 +15,7 @@ from typing import Any
 
 import transformers
 
+from common import fallbacks
 from common.errors import UserError, list_problems
 from common.files import file_fingerprint, make_folder, write_json
 from common.flags import CommonFlags, flag_name
@@ -82,6 +83,7 @@ def describe_run(cfg: CommonFlags, fingerprints: Mapping[str, str]) -> dict[str,
         "fingerprints": {**fingerprints, **ranked_by},
         "versions": {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
         "git_commit": _git_commit(),
+        "fallbacks": {},
     }
 
 
@@ -133,7 +135,8 @@ def record_run(folder: Path, record: dict[str, Any], steps_done: int) -> dict[st
     """Write run.json and source/. A run that resumes keeps its id, and any source that has since changed."""
     is_resumed = steps_done > 0 and is_run_folder(folder)
     if is_resumed:
-        record = record | {"id": read_json_object(folder / "run.json")["id"]}
+        earlier = read_json_object(folder / "run.json")
+        record = record | {"id": earlier["id"], "fallbacks": earlier.get("fallbacks", {})}
     write_json(folder / "run.json", record)
 
     edited = []
@@ -152,6 +155,13 @@ def record_run(folder: Path, record: dict[str, Any], steps_done: int) -> dict[st
     if edited:
         print(f"note: {', '.join(edited)} changed; the earlier text is in source/until-step-{steps_done}.", flush=True)
     return record
+
+
+def record_fallbacks(folder: Path) -> None:
+    """Adds this job's to those of the run's earlier jobs."""
+    if is_run_folder(folder):
+        record = read_json_object(folder / "run.json")
+        write_json(folder / "run.json", record | {"fallbacks": record.get("fallbacks", {}) | fallbacks.taken})
 
 
 def mark_finished(folder: Path) -> None:

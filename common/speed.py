@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import torch
 
+from common import fallbacks
 from common.world import World
 
 T = TypeVar("T")
@@ -54,8 +55,10 @@ class StepTimer:
     def measure(self, tokens: int, flops: float) -> dict[str, float]:
         """Metrics for all ranks from this rank's counts. A collective."""
         wait_for(self.world.device)
-        mine = (tokens, flops, self.data_seconds, peak_memory_gib(self.world.device))
-        all_tokens, all_flops, waits, peaks = zip(*self.world.gather(mine), strict=True)
+        mine = (tokens, flops, self.data_seconds, peak_memory_gib(self.world.device), fallbacks.taken)
+        all_tokens, all_flops, waits, peaks, all_fallbacks = zip(*self.world.gather(mine), strict=True)
+        for reasons in all_fallbacks:
+            fallbacks.note_all(reasons)
         seconds = time.perf_counter() - self.started
         metrics = {
             "tokens": sum(all_tokens),

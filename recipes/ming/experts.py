@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common import fallbacks
+
 
 def routed_experts(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     """Sum over each token's chosen experts of weight * down(silu(gate(x)) * up(x)).
@@ -20,7 +22,7 @@ def routed_experts(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor,
     visits = torch.arange(spare * k, device=x.device) % experts
     x, weights = F.pad(x, (0, 0, 0, spare)), F.pad(weights, (0, 0, 0, spare))
 
-    sorted_choices, order = torch.cat([choices.flatten(), visits]).sort(stable=True)  # (slots,)
+    sorted_choices, order = _sort(torch.cat([choices.flatten(), visits]))  # (slots,)
     inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
     ends = torch.searchsorted(sorted_choices, torch.arange(experts, device=x.device), right=True, out_int32=True)
     token_of_slot, slots_of_token = order // k, inverse.view(-1, k)
@@ -52,19 +54,36 @@ def expert_load(counts: Tensor, routers: tuple[str, ...]) -> dict[str, Any]:
     return metrics
 
 
+# Inductor's own handling of a sort depends on its length, so a block would compile again for shorter passes.
+@torch.library.custom_op("plainloop::sort", mutates_args=())
+def _sort(values: Tensor) -> tuple[Tensor, Tensor]:
+    ordered, order = values.sort(stable=True)
+    return ordered, order
+
+
+@_sort.register_fake
+def _sort_shapes(values: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(values), torch.empty_like(values, dtype=torch.long)
+
+
 def _grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """The rows of x up to ends[e], from the end before, times weight[e] transposed."""
-    is_aligned = all(width * x.element_size() % 16 == 0 for width in weight.shape[1:])
-    is_traceable = x.dtype == torch.bfloat16 or not torch.compiler.is_compiling()
-    if is_aligned and is_traceable and x.device.type != "npu":  # torch_npu has no grouped backward
-        return F.grouped_mm(x, weight.mT, offs=ends)
-    return _linear_by_expert(x, weight, ends)
+    if any(width * x.element_size() % 16 != 0 for width in weight.shape[1:]):
+        return _linear_by_expert(x, weight, ends, "their widths are not multiples of 16 bytes")
+    if x.device.type == "npu":
+        return _linear_by_expert(x, weight, ends, "torch_npu has no backward pass for those")
+    # In float32 torch cannot trace a grouped product, and on a GPU it runs one as a loop of its own.
+    if x.dtype != torch.bfloat16 and (torch.compiler.is_compiling() or not x.is_cpu):
+        return _linear_by_expert(x, weight, ends, "those need --precision bf16")
+    return F.grouped_mm(x, weight.mT, offs=ends)
 
 
 @torch.compiler.disable  # the split sizes change with every call
-def _linear_by_expert(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()
-    return torch.cat([F.linear(rows, matrix) for rows, matrix in zip(x.split(sizes), weight.unbind(), strict=True)])
+def _linear_by_expert(x: Tensor, weight: Tensor, ends: Tensor, reason: str = "the caller asks for it") -> Tensor:
+    fallbacks.note("looped_experts", reason)
+    # A projection of memory runs on the meta device, which has no values, and shares the rows out evenly.
+    groups = x.tensor_split(len(weight)) if x.is_meta else x.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
+    return torch.cat([F.linear(rows, matrix) for rows, matrix in zip(groups, weight.unbind(), strict=True)])
 
 
 # Each of these two is the other's backward pass. Autograd alone would undo a gather by a
