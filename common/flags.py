@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
@@ -95,7 +95,10 @@ class CommonFlags:
     recompute: bool = False
     """Recompute activations in the backward pass: much less memory, about a third more time."""
     no_compile: bool = False
-    """Do not compile the blocks. They are compiled on CUDA only."""
+    """Do not compile the blocks. By default they are compiled on CUDA only."""
+    # Keyword-only, like `devices`, so that the fields of a released subclass keep their positions.
+    compile: bool = field(default=False, kw_only=True)
+    """Compile the blocks on any device. On a CPU this needs a C++ compiler."""
     deterministic: bool = False
     """Use deterministic kernels only."""
     num_workers: int = 8
@@ -141,6 +144,8 @@ class CommonFlags:
     # --- Before a long run
     check: bool = False
     """Read all the data, print what training would see and the memory it needs, and stop."""
+    devices: int | None = field(default=None, kw_only=True)
+    """With --check: project the peak memory on so many GPUs. Default: one for each process."""
     dry_run: bool = False
     """Rehearse the heaviest step, a validation, a save and a reload; print what the run will need."""
     profile: bool = False
@@ -154,7 +159,7 @@ class CommonFlags:
         | {"recompute", "no_compile", "deterministic", "num_workers", "eval_every", "report_to", "check"}
         | {"shard_within_node", "collective_timeout", "save_every", "save_minutes", "keep_last", "keep_best"}
         | {"stop_after", "time_limit", "max_bad_steps", "max_bad_samples", "cache_dir", "profile"}
-        | {"save_only_model", "log_every"}
+        | {"save_only_model", "log_every", "compile", "devices"}
     )
     validation_metrics: ClassVar[tuple[str, ...]] = ("val_loss",)
     flag_aliases: ClassVar[Mapping[str, str]] = {}  # the original's name for a flag, and ours
@@ -170,7 +175,12 @@ class CommonFlags:
             raise UserError(f"give {' and '.join(missing)}. To try the script: --demo --save runs/demo")
         if self.train_iters is not None and self.epochs is not None:
             raise UserError("give --train-iters or --epochs, not both.")
+        if self.compile and self.no_compile:
+            raise UserError("give --compile or --no-compile, not both.")
+        if self.devices is not None and not self.check:
+            raise UserError("--devices is for --check. A run takes one device for each process that torchrun starts.")
         self.require_range(1, math.inf, "global_batch_size", "micro_batch_size", "micro_batch_tokens")
+        self.require_range(1, 2**16, "devices")
         self.require_range(1, math.inf, "train_iters", "stop_after", "max_bad_steps", "log_every")
         self.require_range(0, math.inf, "lr", "weight_decay", "clip_grad", "lora_rank", "lora_alpha")
         self.require_range(0, math.inf, "epochs", "num_workers", "eval_every")

@@ -26,7 +26,13 @@ class PatchProduct(nn.Module):
 def use_packed_path(tower: Any) -> Any:
     tower.patch_embed = PatchProduct(tower.patch_embed.proj)
     tower.config._attn_implementation = PACKED_ATTENTION
+    tower.blocks[0].register_forward_pre_hook(_copy_input)
     return tower
+
+
+def _copy_input(block: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The tower hands its first block a view, which would make that block compile apart from the rest."""
+    return inputs[0].clone(), *inputs[1:]
 
 
 def inputs(config: Any, rows: Tensor, grids: Tensor) -> tuple[TowerInputs, int]:

@@ -120,8 +120,9 @@ def settle_batch_size(cfg: CommonFlags, per_rank: int, world: World) -> None:
             flags = open_checkpoint(cfg.resume_from).state["run"]["flags"]
         return flags["global_batch_size"] if flags else None
 
-    cfg.global_batch_size = world.on_main(earlier_size) or per_rank * world.size
-    if cfg.global_batch_size != per_rank * world.size:
+    ranks = cfg.devices or world.size
+    cfg.global_batch_size = world.on_main(earlier_size) or per_rank * ranks
+    if cfg.global_batch_size != per_rank * ranks:
         world.print(f"note: the global batch stays {cfg.global_batch_size}, as at the run's first start.")
 
 

@@ -1,4 +1,4 @@
-"""Teach the pretrained SmolVLM2-256M to read handwritten digits, on a CPU, and measure it in transformers.
+"""Teach the pretrained SmolVLM2-256M to read handwritten digits, on the tuned path, and measure it in transformers.
 
     pip install scikit-learn
     python examples/smolvlm_digits.py --save runs/digits
@@ -13,6 +13,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -34,7 +35,11 @@ class Config:
     """Gets the pictures, the records and, in run/, the trained model."""
     training_pictures: int = 240
     held_out_pictures: int = 80
-    processes: int = 2
+    processes: int | None = None
+    """Default: one for each GPU, or two on a CPU."""
+    precision: Literal["bf16", "fp32"] = "bf16"
+    compile: bool = True
+    """Compile the blocks. On a CPU this needs a C++ compiler."""
 
 
 def write_data(cfg: Config) -> list[tuple[Path, int]]:
@@ -57,11 +62,12 @@ def accuracy(model_folder: str | Path, processor_folder: Path, held_out: list[tu
     """Stock transformers alone. The first digit or digit's name in the answer counts, however it is phrased."""
     processor = AutoProcessor.from_pretrained(processor_folder)
     model = AutoModelForImageTextToText.from_pretrained(model_folder, dtype=torch.float32)
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
     message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
     prompt = processor.apply_chat_template([message], add_generation_prompt=True)
     right = 0
     for path, digit in tqdm(held_out, desc=f"Scoring {model_folder}", disable=None):
-        inputs = processor(text=prompt, images=[Image.open(path).convert("RGB")], return_tensors="pt")
+        inputs = processor(text=prompt, images=[Image.open(path).convert("RGB")], return_tensors="pt").to(model.device)
         ids = model.generate(**inputs, do_sample=False, max_new_tokens=12, use_cache=True)
         answer = processor.decode(ids[0, inputs["input_ids"].size(1) :], skip_special_tokens=True)
         named = re.search(rf"\d|\b(?:{'|'.join(WORDS)})\b", answer.lower())
@@ -77,10 +83,12 @@ def main(cfg: Config) -> None:
     processor.save_pretrained(cfg.save / "processor")
     before = accuracy(MODEL, cfg.save / "processor", held_out)
 
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", cfg.processes]
+    processes = cfg.processes or torch.cuda.device_count() or 2
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", processes]
     command += [SCRIPT, "--load", MODEL, "--processor-path", cfg.save / "processor"]
     command += ["--data-path", cfg.save / "train.jsonl", "--save", cfg.save / "run"]
     command += ["--train", "llm", "projector", "--lr", 5e-5, "--global-batch-size", 8, "--num-workers", 1]
+    command += ["--precision", cfg.precision, "--compile" if cfg.compile else "--no-compile"]
     subprocess.run(list(map(str, command)), check=True)
 
     after = accuracy(cfg.save / "run", cfg.save / "run", held_out)

@@ -71,7 +71,8 @@ class OneGen(nn.Module):
         table = self.model.embed_tokens
         embedded = table(ids) if self.new_rows is None else self.new_rows.embed("input", table, ids)
         packing = {"cu_seq_lens_q": boundaries, "max_length_q": longest, "key_value_cache": cache}
-        output = self.model(inputs_embeds=embedded[None], position_ids=positions[None], use_cache=False, **packing)
+        embedded = embedded[None].clone()  # as a view, it would make the first layer compile apart from the rest
+        output = self.model(inputs_embeds=embedded, position_ids=positions[None], use_cache=False, **packing)
         return output.last_hidden_state[0]
 
     def logits(self, hidden: Tensor) -> Tensor:

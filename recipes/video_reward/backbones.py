@@ -12,7 +12,7 @@ from num2words import num2words
 from torch import Tensor
 from transformers import AutoConfig
 
-from common import qwen_tower
+from common import qwen_tower, smolvlm_tower
 from common.errors import UserError
 from common.model_folder import ModelFolder
 from common.qwen_tower import TowerInputs
@@ -138,7 +138,7 @@ class Qwen(Backbone):
 
 
 class SmolVLM(Backbone):
-    """Its tower sees each frame as one square, so it keeps stock attention and needs no mask."""
+    """Its tower sees each frame as one square."""
 
     decoder, tower, tower_blocks = "text_model", "vision_model", "vision_model.encoder.layers"
     mergers, placeholder = ("connector",), "<image>"
@@ -167,10 +167,10 @@ class SmolVLM(Backbone):
         return {PIXELS: torch.cat([*clips] or [torch.zeros(1, 3, self.unit, self.unit, dtype=torch.uint8)])}
 
     def encode(self, model: Any, pixels: Tensor, inputs: TowerInputs) -> list[Tensor]:
-        tower, side = model.vision_model, pixels.size(-1) // self.tower_sizes.patch_size
-        every_patch = pixels.new_ones(len(pixels), side, side, dtype=torch.bool)
-        patches = tower.embeddings(pixels.to(tower.post_layernorm.weight.dtype), every_patch)
-        return [model.connector(tower.post_layernorm(tower.encoder(patches).last_hidden_state)).flatten(0, 1)]
+        return [model.connector(smolvlm_tower.encode(model.vision_model, pixels)).flatten(0, 1)]
+
+    def prepare(self, model: Any) -> None:
+        smolvlm_tower.use_packed_path(model.vision_model)
 
     def tower_work(self, inputs: TowerInputs) -> tuple[int, int]:
         frames, sizes = len(inputs[PIXELS]), self.tower_sizes

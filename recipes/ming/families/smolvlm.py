@@ -1,4 +1,4 @@
-"""SmolVLM2. Its tower sees square tiles of one size, so it keeps stock attention and needs no mask."""
+"""SmolVLM2, whose tower sees a picture as square tiles of one size."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_string
 
+from common import smolvlm_tower
 from common.errors import UserError
 from common.model_folder import ModelFolder
 from recipes.ming.chat import TowerInputs
@@ -18,7 +19,7 @@ from recipes.ming.model import Shape
 class SmolVLM(StockModel):
     def __init__(self, source: ModelFolder) -> None:
         super().__init__(source)
-        self.parts = self.find_parts(self.model.vision_model.encoder.layers)
+        self.parts = self.find_parts(smolvlm_tower.use_packed_path(self.model.vision_model).encoder.layers)
         self.part_prefixes = {"projector": ("model.connector.",), "vision": ("model.vision_model.",)}
         self.shape = Shape(
             self.attention_width, self.stock_config.vision_config.hidden_size, self.stock_config.scale_factor**2
@@ -29,11 +30,7 @@ class SmolVLM(StockModel):
         return self.model.text_model
 
     def encode_images(self, images: TowerInputs) -> list[Tensor]:
-        tower, tiles = self.model.vision_model, images["tiles"]  # (tiles, 3, side, side)
-        side = tiles.size(-1) // tower.patch_size
-        every_patch = tiles.new_ones(len(tiles), side, side, dtype=torch.bool)
-        patches = tower.embeddings(tiles.to(tower.post_layernorm.weight.dtype), every_patch)
-        patches = tower.post_layernorm(tower.encoder(patches).last_hidden_state)
+        patches = smolvlm_tower.encode(self.model.vision_model, images["tiles"])  # (tiles, patches, tower width)
         return [self.model.connector(patches).flatten(0, 1)]
 
     def tower_attention_pairs(self, images: TowerInputs) -> int:
