@@ -1,12 +1,12 @@
 """AdamW, its schedule, and gradient clipping over sharded parameters."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from common.flags import CommonFlags
@@ -87,12 +87,18 @@ def clip_gradients(model: nn.Module, max_norm: float) -> GradientNorms:
         if parameter.grad is None:  # a tower in a step without pictures: its moments still decay
             parameter.grad = torch.zeros_like(parameter)
         gradients.append(local_rows(parameter.grad)[0])
-    # The CPU adds a float32 norm up one number at a time, which loses digits on large tensors.
-    dtype = torch.float64 if gradients[0].is_cpu else None
-    squares = torch.stack(torch._foreach_norm(gradients, 2, dtype=dtype)).square()
+    squares = torch.stack(_norms(gradients)).square()
     if isinstance(parameter, DTensor):
         dist.all_reduce(squares, group=parameter.device_mesh.get_group("shard"))
     norms = GradientNorms(dict(zip(trained, squares.tolist(), strict=True)))
     if 0 < max_norm < norms.total:
         torch._foreach_mul_(gradients, max_norm / (norms.total + 1e-6))
     return norms
+
+
+def _norms(tensors: list[Tensor]) -> Sequence[Tensor]:
+    if not tensors[0].is_cpu:
+        return torch._foreach_norm(tensors, 2)
+    # The CPU adds a float32 norm up one number at a time, which loses digits on a large tensor. So it takes
+    # the norm of each row, and only those go on in float64: a float64 copy of every gradient would be slow.
+    return [torch.linalg.vector_norm(tensor, dim=-1).double().norm() for tensor in tensors]

@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from common.errors import UserError
 from common.flags import CommonFlags, compute_dtype
+from common.lone_process import WorkingWeights
 from common.world import World
 
 
@@ -49,6 +50,17 @@ def allocate(model: nn.Module, device: torch.device) -> None:
         model.get_buffer(name).copy_(value)
 
 
+def distribute(model: nn.Module, blocks: Iterable[nn.Module], cfg: CommonFlags, world: World) -> None:
+    """`shard` over several ranks. One process alone has nothing to gather, and is faster without FSDP."""
+    if world.size > 1:
+        shard(model, blocks, cfg, world)
+        return
+    dtype = compute_dtype(cfg.precision, world.device)
+    set_storage_dtypes(model, dtype)
+    allocate(model, world.device)
+    vars(model)["working_weights"] = WorkingWeights(model, _device_mesh(world, shard_within_node=False), dtype)
+
+
 def shard(model: nn.Module, blocks: Iterable[nn.Module], cfg: CommonFlags, world: World) -> None:
     """Shard each block, then the root, and allocate this rank's slices. Gradients are summed over ranks."""
     dtype = compute_dtype(cfg.precision, world.device)
@@ -80,18 +92,22 @@ def _device_mesh(world: World, shard_within_node: bool) -> DeviceMesh:
 
 def reshard(model: nn.Module) -> None:
     """After a forward pass with no backward pass, the root still shows its gathered parameters."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+    for unit in _units(model):
+        unit.reshard()
+
+
+def _units(model: nn.Module) -> list[FSDPModule] | list[WorkingWeights]:
+    if "working_weights" in vars(model):
+        return [vars(model)["working_weights"]]
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
 @contextmanager
 def gathered(model: nn.Module) -> Iterator[None]:
     """Whole weights on every rank, in the compute type. Entering is a collective; after that a rank
     may work alone, calling blocks by `plain_forward`. Their storage is freed on leaving."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.unshard()
+    for unit in _units(model):
+        unit.unshard()
     try:
         yield
     finally:

@@ -10,7 +10,7 @@ from common.export_record import read_record
 from common.flags import CommonFlags
 from common.hub import find_folder_once
 from common.model_folder import ModelFolder
-from common.sharding import plain_forward, shard
+from common.sharding import distribute, plain_forward, shard
 from common.tuning import should_compile, tune_blocks
 from common.weights import Layout, load_unsharded, load_weights, match_layout
 from common.world import World
@@ -18,16 +18,23 @@ from recipes.grpo_audio.flags import AudioFlags
 from recipes.grpo_audio.model import AudioLM
 
 
-def shard_and_load(model: AudioLM, cfg: CommonFlags, world: World) -> None:
-    """Shard first, so that each rank reads only its own slices. A collective."""
+def shard_and_load(model: AudioLM, cfg: CommonFlags, world: World, always_fsdp: bool = True) -> None:
+    """Shard first, so that each rank reads only its own slices. A collective.
+
+    Without `always_fsdp`, one process alone does without FSDP, which is faster.
+    """
     layout = match_layout(model, model.source, model.stored_as)
-    tune_blocks([*model.blocks, model.target_log_probs], cfg, world.device)
-    if should_compile(cfg, world.device):
+    tune(model, cfg, world.device)
+    (shard if always_fsdp else distribute)(model, model.blocks, cfg, world)
+    load_weights(model, model.source, layout)
+
+
+def tune(model: AudioLM, cfg: CommonFlags, device: torch.device) -> None:
+    tune_blocks([*model.blocks, model.target_log_probs], cfg, device)
+    if should_compile(cfg, device):
         # A CUDA graph spares the host, but each small kernel still takes its turn on the device,
         # so norms, rotations and adapters' sums are fused, on either side of the cache.
         model.decoding_forward = torch.compile(plain_forward, dynamic=True, fullgraph=False)
-    shard(model, model.blocks, cfg, world)
-    load_weights(model, model.source, layout)
 
 
 def find_reference(model: AudioLM, beta: float, cfg: AudioFlags, world: World) -> AudioLM | None:

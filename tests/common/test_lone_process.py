@@ -1,0 +1,76 @@
+"""One process does without FSDP. Its gradients must be those of a plain model, in any order of passes."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from common.flags import CommonFlags, compute_dtype
+from common.sharding import distribute, gathered, local_rows
+from common.world import join_world
+from tests.launcher import launch
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.frozen, self.head = nn.Embedding(9, 8), nn.Linear(8, 8), nn.Linear(8, 9, bias=False)
+        self.block = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8))
+        self.head.weight = self.embedding.weight
+        self.frozen.requires_grad_(False)
+
+    def forward(self, ids):
+        return self.head(self.frozen(self.block(self.embedding(ids)))).float().square().sum()
+
+
+def one_by_one(model, a, b):
+    model(a).backward()
+    model(b).backward()
+
+
+def with_a_validation_between(model, a, b):
+    first = model(a)
+    with torch.no_grad():
+        model(b)
+    second = model(b)
+    first.backward(retain_graph=True)
+    (first + second).backward()
+
+
+def compare(precision, passes, world):
+    torch.manual_seed(0)
+    start, dtype = Model(), compute_dtype(precision, world.device)
+    model, (a, b) = copy.deepcopy(start), torch.randint(9, (2, 5))
+    model.block.forward = partial(checkpoint, model.block.forward, use_reentrant=False)
+    distribute(model, [model.block], CommonFlags(precision=precision), world)
+    for change in (0.0, 0.25):  # the second time, the working copies must follow an update
+        plain = copy.deepcopy(start)
+        for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+            local_rows(ours)[0].copy_(theirs.data.add_(change))
+        model.zero_grad()
+        passes(model, a, b)
+        passes(plain.to(dtype), a, b)
+        for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+            assert ours.dtype == (torch.float32 if ours.requires_grad else dtype)
+            if ours.requires_grad:
+                assert (ours.grad.full_tensor() - theirs.grad).norm() <= 2 * torch.finfo(dtype).eps * theirs.grad.norm()
+        with gathered(model):
+            assert torch.equal(model.block(torch.ones(8, dtype=dtype)), plain.block(torch.ones(8, dtype=dtype)))
+    assert model.head.weight is model.embedding.weight
+
+
+@pytest.mark.parametrize("passes", ["one_by_one", "with_a_validation_between"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_gradients_are_a_plain_models(precision, passes):
+    assert "compared" in launch(__file__, precision, passes).output
+
+
+if __name__ == "__main__":
+    import sys
+
+    with join_world() as world:
+        compare(sys.argv[1], globals()[sys.argv[2]], world)
+        print("compared", flush=True)
