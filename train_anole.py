@@ -33,16 +33,18 @@ from common.describing import describe_plan, describe_training
 from common.errors import UserError
 from common.export import export_on_main
 from common.flags import UNSET, CommonFlags, NeededNumber
+from common.heaviest import heaviest_batches
 from common.job import errors_end_the_job
 from common.loader import to_device, training_batches, validation_batches
 from common.lora import initialise_lora
+from common.memory import report_peak
 from common.metrics import Metrics
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
 from common.profiling import profiled
 from common.rehearsal import report_rehearsal
 from common.room import check_disk
 from common.run import Run, checked_save_folder, open_run
-from common.sharding import shard
+from common.sharding import distribute
 from common.speed import StepTimer
 from common.stopping import StopRequests
 from common.tuning import tune_blocks
@@ -53,7 +55,7 @@ from recipes.anole.data import TokenData, open_data
 from recipes.anole.layouts import export_anole, find_source
 from recipes.anole.model import Anole, Mode
 from recipes.anole.rows import Batch, RowMaker
-from recipes.anole.samples import check_can_draw, read_captions, write_samples
+from recipes.anole.samples import check_can_draw, drawing_bytes, read_captions, write_samples
 from recipes.anole.source import RowFormat
 
 
@@ -208,6 +210,8 @@ def main(cfg: Config, world: World) -> None:
     train_data, val_data = open_data(cfg, maker, world)
     if cfg.check:
         world.print(describe_plan(cfg, model, train_data, world))
+        batches, cache = heaviest_batches(train_data, cfg, world), drawing_bytes(source, captions, cfg.precision)
+        report_peak(cfg, world, model, batches, lambda batch: summed_loss(model, batch).sum(), cache_bytes=cache)
         return
 
     run = open_run(cfg, world, train_data, {MODEL: world.on_main(source.fingerprint), DATA: train_data.fingerprint})
@@ -217,7 +221,7 @@ def main(cfg: Config, world: World) -> None:
 
     # Shard first, so that each rank reads only its own slices.
     tune_blocks([*model.blocks, model.target_log_probs], cfg, world.device)
-    shard(model, model.blocks, cfg, world)
+    distribute(model, model.blocks, cfg, world)
     load_weights(model, source, layout)
     initialise_lora(model, cfg.seed)
     if cfg.reinit_image_head:

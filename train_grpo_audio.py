@@ -36,6 +36,7 @@ from common.hub import find_folder_once
 from common.job import errors_end_the_job
 from common.loader import to_device
 from common.lora import initialise_lora
+from common.memory import report_peak
 from common.metrics import Metrics
 from common.model_folder import ModelFolder
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
@@ -52,6 +53,7 @@ from recipes.grpo_audio.batch import Batch, Continuation, Family, plan_batches
 from recipes.grpo_audio.completions import CompletionLog, Group, Replay
 from recipes.grpo_audio.data import AudioData
 from recipes.grpo_audio.flags import AudioFlags
+from recipes.grpo_audio.heaviest import cache_bytes, heaviest_batches
 from recipes.grpo_audio.model import AudioLM
 from recipes.grpo_audio.perturbation import worst_noise
 from recipes.grpo_audio.prompts import Prompt, PromptMaker
@@ -141,6 +143,14 @@ def token_losses(
     return -batch.advantages * ratio + cfg.beta * kl, kl
 
 
+def robust_losses(
+    model: AudioLM, batch: Batch, reference_log_probs: Tensor | None, cfg: Config
+) -> tuple[Tensor, Tensor]:
+    """`token_losses`, under the worst noise if the batch is one to perturb."""
+    losses_under = partial(token_losses, model, batch, reference_log_probs, cfg)
+    return losses_under(worst_noise(model, batch, losses_under, cfg) if batch.is_perturbed else None)
+
+
 def train(
     cfg: Config,
     run: Run,
@@ -181,8 +191,7 @@ def train(
             sums = torch.zeros(2, device=world.device)
             for batch in (to_device(batch, world.device) for batch in micro_batches):
                 reference_log_probs = reference.starting_log_probs(batch, cfg.temperature) if reference else None
-                losses_under = partial(token_losses, model, batch, reference_log_probs, cfg)
-                losses, kl = losses_under(worst_noise(model, batch, losses_under, cfg) if batch.is_perturbed else None)
+                losses, kl = robust_losses(model, batch, reference_log_probs, cfg)
                 loss = (losses * batch.weights).sum()  # the step's counts: any split gives the same gradients
                 loss.backward()
                 sums += torch.stack([loss, (kl * batch.weights).sum()]).detach()
@@ -235,6 +244,10 @@ def main(cfg: Config, world: World) -> None:
     epoch, replay = Epoch(train_data, cfg), Replay(cfg.replay, train_data) if cfg.replay else None
     if cfg.check:
         world.print(describe_plan(cfg, model, epoch, world))
+        batches, cache = heaviest_batches(model, epoch, cfg, world), cache_bytes(model, epoch, val_data, cfg, world)
+        report_peak(
+            cfg, world, model, batches, lambda one: robust_losses(model, one, None, cfg)[0].sum(), reference, cache
+        )
         return
 
     fingerprints = {MODEL: world.on_main(source.fingerprint), DATA: train_data.fingerprint}
@@ -245,7 +258,7 @@ def main(cfg: Config, world: World) -> None:
     check_disk(run, model, source)
 
     for one in dict.fromkeys([model, reference or model]):
-        shard_and_load(one, cfg, world)
+        shard_and_load(one, cfg, world, always_fsdp=False)
     initialise_lora(model, cfg.seed)
 
     if train(cfg, run, model, reference, epoch, val_data, rewards, replay):

@@ -32,10 +32,12 @@ from common.describing import describe_plan, describe_training
 from common.errors import UserError
 from common.export import export_on_main, write_export
 from common.flags import CommonFlags
+from common.heaviest import heaviest_batches
 from common.hub import find_folder_once
 from common.job import errors_end_the_job
 from common.loader import to_device, training_batches, validation_batches
 from common.lora import initialise_lora
+from common.memory import report_peak
 from common.metrics import Metrics
 from common.model_folder import ModelFolder
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
@@ -43,7 +45,7 @@ from common.profiling import profiled
 from common.rehearsal import report_rehearsal
 from common.room import check_disk
 from common.run import Run, checked_save_folder, open_run
-from common.sharding import shard
+from common.sharding import distribute
 from common.speed import StepTimer
 from common.stopping import StopRequests
 from common.tuning import tune_blocks
@@ -191,6 +193,8 @@ def main(cfg: Config, world: World) -> None:
     train_data, val_data = open_data(cfg, chat, [source.config, fingerprints["processor"]], world)
     if cfg.check:
         world.print(describe_plan(cfg, model, train_data, world))
+        batches = heaviest_batches(train_data, cfg, world, also_by=train_data.tokens_around_pictures())
+        report_peak(cfg, world, model, batches, lambda batch: summed_loss(model, batch)[0])
         return
 
     run = open_run(cfg, world, train_data, {**fingerprints, DATA: train_data.fingerprint})
@@ -200,7 +204,7 @@ def main(cfg: Config, world: World) -> None:
 
     # Shard first, so that each rank reads only its own slices.
     tune_blocks([*model.blocks, model.target_log_probs], cfg, world.device)
-    shard(model, model.blocks, cfg, world)
+    distribute(model, model.blocks, cfg, world)
     load_weights(model, source, layout)
     initialise_lora(model, cfg.seed)
 

@@ -36,13 +36,14 @@ from common.export import export_on_main
 from common.job import errors_end_the_job
 from common.loader import to_device
 from common.lora import initialise_lora
+from common.memory import report_peak
 from common.metrics import Metrics
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
 from common.profiling import profiled
 from common.rehearsal import report_rehearsal
 from common.room import check_disk
 from common.run import Run, checked_save_folder, open_run, settle_batch_size
-from common.sharding import shard
+from common.sharding import distribute
 from common.speed import StepTimer
 from common.stopping import StopRequests
 from common.tuning import tune_blocks
@@ -50,7 +51,7 @@ from common.weights import load_weights, match_layout
 from common.world import World, join_world
 from recipes.onegen import demo
 from recipes.onegen.batch import Batch
-from recipes.onegen.bundles import Anchors, Bundle, load_bundles, validation_bundles
+from recipes.onegen.bundles import Anchors, Bundle, heaviest_batch, load_bundles, validation_bundles
 from recipes.onegen.flags import DataFlags
 from recipes.onegen.inputs import open_data, open_source
 from recipes.onegen.model import OneGen
@@ -233,6 +234,8 @@ def main(cfg: Config, world: World) -> None:
         raise UserError("no marker has a positive and negatives, so retrieval cannot learn. To go on: --lambda-r 0.")
     if cfg.check:
         world.print(describe_plan(cfg, model, train_data, world))
+        batches = [heaviest_batch(train_data, cfg, world)]
+        report_peak(cfg, world, model, batches, lambda batch: torch.cat([x.flatten() for x in model(batch)]).sum())
         return
 
     fingerprints = {MODEL: world.on_main(source.folder.fingerprint), DATA: train_data.records.fingerprint}
@@ -244,7 +247,7 @@ def main(cfg: Config, world: World) -> None:
 
     # Shard first, so that each rank reads only its own slices.
     tune_blocks([*model.blocks, model.target_log_probs], cfg, world.device)
-    shard(model, model.blocks, cfg, world)
+    distribute(model, model.blocks, cfg, world)
     load_weights(model, source.weights, layout)
     initialise_lora(model, cfg.seed)
 

@@ -33,17 +33,19 @@ from common.command_line import parse_flags
 from common.describing import describe_plan, describe_training
 from common.export import export_on_main
 from common.files import digest, file_fingerprint
+from common.heaviest import heaviest_batches
 from common.hub import find_folder_once
 from common.job import errors_end_the_job
 from common.loader import to_device, training_batches, validation_batches
 from common.lora import initialise_lora
+from common.memory import report_peak
 from common.metrics import Metrics
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
 from common.profiling import profiled
 from common.rehearsal import report_rehearsal
 from common.room import check_disk
 from common.run import Run, checked_save_folder, open_run, settle_batch_size
-from common.sharding import shard
+from common.sharding import distribute
 from common.speed import StepTimer
 from common.stopping import StopRequests
 from common.tuning import tune_blocks
@@ -206,6 +208,8 @@ def main(cfg: Config, world: World) -> None:
     cfg.set_intervals(len(train_data.pairs))
     if cfg.check:
         world.print(describe_plan(cfg, model, train_data, world))
+        clips = [batch.clips for batch in heaviest_batches(train_data, cfg, world)]
+        report_peak(cfg, world, model, clips, lambda some: model(some).sum())
         return
 
     fingerprints = {MODEL: world.on_main(source.fingerprint), DATA: file_fingerprint(cfg.data_path)}
@@ -216,7 +220,7 @@ def main(cfg: Config, world: World) -> None:
 
     # Shard first, so that each rank reads only its own slices.
     tune_blocks(model.blocks, cfg, world.device)
-    shard(model, model.blocks, cfg, world)
+    distribute(model, model.blocks, cfg, world)
     load_weights(model, source.weights, layout)
     initialise_lora(model, cfg.seed)
     model.load_adapters()

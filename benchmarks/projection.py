@@ -3,35 +3,27 @@
     python -m benchmarks.projection
     python -m benchmarks.projection --recipes ming --lora-ranks 64 --recompute
 
-One micro-batch runs forward and backward on the meta device, and the tensors alive at the worst moment are
-added up. The model is then sharded under a fake process group. Blocks are not compiled, which errs on the high
-side. Kernels' workspaces and the allocator's fragmentation are not counted.
+The memory is what a script's --check projects, for one full micro-batch. The communication is counted from the
+sizes of the sharded units.
 """
 
 import tempfile
-import weakref
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Container
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.full_size import JOBS, Job, first_output
 from common.command_line import parse_flags
 from common.flags import CommonFlags
-from common.loader import to_device
-from common.sharding import local_rows, shard
-from common.tuning import tune_blocks
-from common.world import World, join_world
+from common.memory import GPUS_PER_NODE, count_weights, project_peak
+from common.meta_pass import activation_bytes
+from common.world import join_world
 
-RANKS_PER_NODE, PEAK_FLOPS = 8, 989e12
+PEAK_FLOPS = 989e12
 
 
 @dataclass
@@ -55,67 +47,20 @@ class Pass(NamedTuple):
     reduced_weights: int
 
 
-class NewTensorBytes(TorchDispatchMode):
-    """The peak size of the tensors made inside it. (torch's own tracker fails on frozen weights.)"""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.alive: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
-        self.peak = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        given = {id(arg.untyped_storage()) for arg in args if isinstance(arg, torch.Tensor)}
-        for output in result if isinstance(result, tuple | list) else [result]:
-            if isinstance(output, torch.Tensor) and id(storage := output.untyped_storage()) not in given:
-                self.alive[storage] = storage.nbytes()
-        self.peak = max(self.peak, sum(self.alive.values()))
-        return result
-
-
-def count(module: nn.Module, trained_only: bool = False) -> int:
-    return sum(p.numel() for p in module.parameters() if p.requires_grad or not trained_only)
-
-
 def weights_communicated(model: Any, with_backward: Container[nn.Module]) -> tuple[int, int]:
     """Gathered and reduced in one pass. A block is gathered again for its backward pass; the root is not."""
-    return count(model) + sum(count(block) for block in model.blocks if block in with_backward), count(model, True)
+    gathered_again = sum(count_weights(block) for block in model.blocks if block in with_backward)
+    return count_weights(model) + gathered_again, count_weights(model, trained_only=True)
 
 
 def rehearse(job: Job, cfg: CommonFlags) -> Pass:
-    model, meta, with_backward = job.build(), torch.device("meta"), set()
+    model, with_backward = job.build(), set()
     flops = job.count_flops(model, job.batch)
-    tune_blocks([*model.blocks, *filter(None, [getattr(model, "target_log_probs", None)])], cfg, meta)
-    model.to(meta, torch.bfloat16)
-    for parameter in model.parameters():  # FSDP moves each block's gradients out as soon as they exist
-        if parameter.requires_grad:
-            parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+    torch.compiler.reset()  # or the graphs of earlier jobs would count against the limit of recompilations
     for block in model.blocks:
         block.register_forward_hook(lambda one, _, out: with_backward.update([one] * first_output(out).requires_grad))
-    batch, tracker = to_device(job.batch, meta), NewTensorBytes()
-    with patch("common.attention.has_varlen_kernel", lambda query: True), tracker:
-        first_output(model(batch)).sum().backward()
-    return Pass(tracker.peak, flops, *weights_communicated(model, with_backward))
-
-
-@contextmanager
-def fake_world(like: World, size: int) -> Iterator[World]:
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
-    yield replace(like, size=size, local_size=size, device=torch.device("cpu"))
-    dist.destroy_process_group()
-
-
-def peak_bytes(job: Job, one_pass: Pass, world: World) -> float:
-    """On rank 0, whose slices are the largest."""
-    model = job.build()
-    whole, blocks = count(model), sorted(model.blocks, key=count)
-    root, root_trained = (count(model, only) - sum(count(block, only) for block in blocks) for only in (False, True))
-    # The root and two blocks in bf16; and float32 gradients, of one unit on their way out and of the one before.
-    buffers = 2 * (root + 2 * count(blocks[-1])) + 8 * max(root_trained, *(count(block, True) for block in blocks))
-    with patch("common.sharding.allocate"):
-        shard(model, model.blocks, CommonFlags(precision="bf16"), world)
-    state = sum(local_rows(p)[0].numel() * (16 if p.requires_grad else 2) for p in model.parameters())
-    return state + max(buffers + one_pass.activation_bytes, (2 * whole + job.cache_bytes) * bool(job.cache_bytes))
+    activations = activation_bytes(model, cfg, [job.batch], lambda batch: first_output(model(batch)).sum())
+    return Pass(activations, flops, *weights_communicated(model, with_backward))
 
 
 def communication(job: Job, one_pass: Pass, whole: int, ranks: int, shards: int, cfg: Config) -> tuple[float, float]:
@@ -123,8 +68,8 @@ def communication(job: Job, one_pass: Pass, whole: int, ranks: int, shards: int,
     gathered = 2 * (one_pass.gathered_weights + whole * bool(job.cache_bytes))
     sharded, replicas = (gathered + 4 * one_pass.reduced_weights) * (shards - 1) / shards, ranks // shards
     replicated = 2 * 4 * one_pass.reduced_weights / shards * (replicas - 1) / replicas
-    seconds = sharded / (cfg.node_gb_per_s if shards <= RANKS_PER_NODE else cfg.network_gb_per_s)
-    return sharded + replicated, (seconds + replicated * RANKS_PER_NODE / cfg.network_gb_per_s) / 1e9
+    seconds = sharded / (cfg.node_gb_per_s if shards <= GPUS_PER_NODE else cfg.network_gb_per_s)
+    return sharded + replicated, (seconds + replicated * GPUS_PER_NODE / cfg.network_gb_per_s) / 1e9
 
 
 def main(cfg: Config, scratch: Path) -> None:
@@ -138,10 +83,9 @@ def main(cfg: Config, scratch: Path) -> None:
 
     print("| Job | Tokens | GiB on 1, 8, 64 ranks | GB received, efficiency: 8 ranks | 64 | 64, sharded within nodes |")
     for name, (job, one_pass) in jobs.items():
-        peaks, cells, whole = [], [], count(job.build())
-        for ranks in (1, 8, 64):
-            with fake_world(world, ranks) as fake:
-                peaks.append(f"{peak_bytes(job, one_pass, fake) / 2**30:.0f}")
+        model, cells = job.build(), []
+        whole, sizes = count_weights(model), (one_pass.activation_bytes, None, job.cache_bytes)
+        peaks = [f"{project_peak(CommonFlags(), ranks, model, *sizes).total / 2**30:.0f}" for ranks in (1, 8, 64)]
         computing = one_pass.flops / cfg.mfu / PEAK_FLOPS
         for ranks, shards in ((8, 8), (64, 64), (64, 8)):
             size, seconds = communication(job, one_pass, whole, ranks, shards, cfg)

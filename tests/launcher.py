@@ -25,7 +25,15 @@ SERVER.set_forkserver_preload(
         *("train_ming_fsdp", "train_anole", "train_onegen", "train_video_reward", "train_grpo_audio"),
         *(f"transformers.models.{kind}.modeling_{kind}" for kind in ("llama", "qwen2", "qwen2_vl", "qwen2_audio")),
         *(f"recipes.ming.families.{family}" for family in ("ming", "qwen", "smolvlm")),
-        *("peft", "matplotlib.figure", "torch._dynamo", "pytest", "typeguard", "tests.preloaded"),
+        *(
+            "peft",
+            "matplotlib.figure",
+            "torch._dynamo",
+            "pytest",
+            "typeguard",
+            "torch._inductor.compile_fx",
+            "tests.preloaded",
+        ),
     ]
 )
 
@@ -83,6 +91,8 @@ def _run_rank(rank, size, port, log, script, args, probe, nodes):
     torch.set_num_threads(1)
     if probe is not draw_curves:  # a third of a tiny run's time
         sys.modules["common.metrics"].plot_curves = lambda folder: None
+    if probe is not project_memory:  # tracing the blocks would be most of a tiny --check
+        sys.modules["common.memory"].report_peak = lambda *args, **kwargs: None
     if probe:
         probe()
     sys.argv = [str(ROOT / script), *args]
@@ -95,6 +105,10 @@ def _run_rank(rank, size, port, log, script, args, probe, nodes):
 
 def draw_curves():
     """The probe for a run that is to write curves.png."""
+
+
+def project_memory():
+    """The probe for a --check that is to project the peak memory."""
 
 
 def wait_until(condition, seconds=180):

@@ -7,7 +7,10 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 from common.errors import UserError
+from common.flags import Precision, compute_dtype
+from common.meta_pass import GPU
 from common.sharding import gathered
+from common.split_attention import PIECE
 from common.text_files import read_text
 from common.world import World
 from recipes.anole.generation import Generator, Sampling, frame_prompt
@@ -37,6 +40,15 @@ def check_can_draw(source: Source, captions: list[str]) -> None:
     for caption in captions:
         if len(v.encode(caption)) + v.codes_per_image + 3 > source.sizes.max_position_embeddings:
             raise UserError(f"--sample-prompts: {caption[:40]!r}... leaves no room for a picture in the context.")
+
+
+def drawing_bytes(source: Source, captions: list[str], precision: Precision) -> int:
+    """For --check: the keys and values of the pictures that are drawn at once, each in two branches of guidance."""
+    sizes, v = source.sizes, source.vocabulary
+    longest = max((len(v.encode(caption)) for caption in captions), default=0)
+    slots = 2 * min(len(captions), CAPTIONS_AT_ONCE) * (longest + v.codes_per_image + PIECE)
+    per_slot = 2 * sizes.num_key_value_heads * source.head_size * sizes.num_hidden_layers
+    return slots * per_slot * compute_dtype(precision, GPU).itemsize
 
 
 def draw(model: Anole, vqgan: Vqgan, captions: list[str], row_format: RowFormat | None, seed: int) -> list[Image.Image]:

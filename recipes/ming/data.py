@@ -85,6 +85,10 @@ class ChatData:
         pictures = [picture for _, pictures in loaded for picture in pictures]
         return pack([sample for sample, _ in loaded], self.chat, run_tower, pictures)
 
+    def tokens_around_pictures(self) -> list[int]:
+        """For each sample, a bound on the tokens that come from the tower."""
+        return [one.tokens - one.targets if one.images else 0 for one in self.samples]
+
     def describe(self) -> str:
         summary = (
             f"{self.path}: {len(self.samples):,} samples, {sum(one.images for one in self.samples):,} images, "

@@ -6,13 +6,15 @@ several. Its vectors are numbered, so any rank may compute any of them.
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 from numpy.random import RandomState
 from torch import Tensor
 
+from common.order import count_steps, make_order
 from common.packing import plan_passes
 from common.workers import in_workers
 from common.world import World
@@ -20,6 +22,8 @@ from recipes.onegen.batch import Batch, pack, padded
 from recipes.onegen.flags import DataFlags
 from recipes.onegen.queries import Queries
 from recipes.onegen.sampling import Anchor, draw_group
+
+STEPS_PLANNED = 100  # by --check; each one's draws need its records to be read
 
 
 class Anchors(NamedTuple):
@@ -64,13 +68,7 @@ def load_bundles(
 
     def load(task: tuple[int, list[int]]) -> tuple[int, list[Bundle]]:
         step, samples = task
-        bundled: list[list[_Group]] = []
-        for start in range(0, len(samples), cfg.group_size):
-            group = _draw(data, samples[start : start + cfg.group_size], step, cfg)
-            if bundled and len(_plan([*bundled[-1], group], cfg, world)) == 1:
-                bundled[-1].append(group)
-            else:
-                bundled.append([group])
+        bundled = _bundle(data, step, samples, cfg, world)
         return step, [_make(data, groups, (cfg.seed, step, n), cfg, world) for n, groups in enumerate(bundled)]
 
     for loaded in in_workers(load, steps, cfg.num_workers, pin_memory=world.device.type != "cpu"):
@@ -85,6 +83,33 @@ def validation_bundles(data: Queries, cfg: DataFlags, world: World) -> Iterator[
     return (bundle for _, bundles in load_bundles(data, steps, cfg, world) for bundle in bundles)
 
 
+def heaviest_batch(data: Queries, cfg: DataFlags, world: World) -> Batch:
+    """For --check: the fullest pass on --devices ranks, among the first steps and the step of the longest record."""
+    first_rank = replace(world, rank=0, size=cfg.devices or world.size)  # it takes the fullest share of a pass
+    order = make_order(cfg, len(data.lengths))
+    longest = max(range(len(data.own_lengths)), key=data.own_lengths.__getitem__)
+    steps = range(1, count_steps(cfg, order) + 1)
+    chosen = {*steps[:STEPS_PLANNED], *islice((step for step in steps if longest in order.of_step(step)), 1)}
+
+    def tokens(groups: list[_Group]) -> int:
+        lengths = _lengths(groups, cfg)
+        return sum(lengths[index] for index in _plan(groups, cfg, first_rank)[0][0])
+
+    bundles = (one for step in sorted(chosen) for one in _bundle(data, step, order.of_step(step), cfg, first_rank))
+    return _make(data, max(bundles, key=tokens), (cfg.seed,), cfg, first_rank).micro_batches[0]
+
+
+def _bundle(data: Queries, step: int, samples: list[int], cfg: DataFlags, world: World) -> list[list[_Group]]:
+    bundled: list[list[_Group]] = []
+    for start in range(0, len(samples), cfg.group_size):
+        group = _draw(data, samples[start : start + cfg.group_size], step, cfg)
+        if bundled and len(_plan([*bundled[-1], group], cfg, world)) == 1:
+            bundled[-1].append(group)
+        else:
+            bundled.append([group])
+    return bundled
+
+
 def _draw(data: Queries, samples: list[int], step: int, cfg: DataFlags) -> _Group:
     random, documents = RandomState([cfg.seed % 2**32, cfg.seed >> 32, step, *samples]), data.documents
     queries = [data.queries(sample) for sample in samples]
@@ -94,9 +119,12 @@ def _draw(data: Queries, samples: list[int], step: int, cfg: DataFlags) -> _Grou
     return _Group(records, {n: _Member(True, n, documents.lengths[n]) for n in used}, anchors)
 
 
+def _lengths(groups: list[_Group], cfg: DataFlags) -> list[int]:
+    return [cfg.max_length if cfg.legacy_bpr else member.length for group in groups for member in group.members]
+
+
 def _plan(groups: list[_Group], cfg: DataFlags, world: World) -> list[list[list[int]]]:
-    lengths = [cfg.max_length if cfg.legacy_bpr else member.length for group in groups for member in group.members]
-    return plan_passes(lengths, world.size, cfg.micro_batch_tokens, cfg.micro_batch_size)
+    return plan_passes(_lengths(groups, cfg), world.size, cfg.micro_batch_tokens, cfg.micro_batch_size)
 
 
 def _make(data: Queries, groups: list[_Group], seed: tuple[int, ...], cfg: DataFlags, world: World) -> Bundle:

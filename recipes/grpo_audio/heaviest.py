@@ -1,0 +1,67 @@
+"""The most that a step can hold, for --check: the longest prompts, with every completion at its full length."""
+
+import math
+from collections.abc import Iterable
+
+from common.flags import compute_dtype
+from common.meta_pass import GPU
+from common.split_attention import PIECE
+from common.world import World
+from recipes.grpo_audio.batch import Batch, Continuation, Family, plan_batches
+from recipes.grpo_audio.data import AudioData
+from recipes.grpo_audio.flags import AudioFlags
+from recipes.grpo_audio.model import AudioLM
+from recipes.grpo_audio.steps import Epoch
+
+
+def heaviest_batches(model: AudioLM, epoch: Epoch, cfg: AudioFlags, world: World) -> list[Batch]:
+    """The fullest clean pass, and the fullest perturbed one. A collective."""
+    data, families = epoch.data, []
+    for source in data.files:
+        for sample in _longest(data, data.samples_of(source), _prompts_per_rank(epoch, cfg, world)):
+            if cfg.stage == "sft":
+                continuations = [Continuation([0] * data.measured[sample].response_tokens)]
+            else:
+                continuations = [Continuation([0] * cfg.max_completion_length)] * cfg.num_generations
+            families.append(Family(data.load(sample), continuations))
+    families.sort(key=lambda family: -family.tokens)
+
+    heaviest = []
+    for is_perturbed in (False, True):
+        alike = [one for one in families if (cfg.radius > 0 and one.prompt.question.kind == "safety") == is_perturbed]
+        on_one_rank = alike[: _prompts_per_rank(epoch, cfg, world)]
+        if batches := plan_batches(on_one_rank, is_perturbed, data.maker.audio_id, model.mel_bins, cfg, world):
+            heaviest.append(max(batches, key=lambda batch: len(batch.input_ids)))
+    return heaviest
+
+
+def cache_bytes(model: AudioLM, epoch: Epoch, val_data: AudioData | None, cfg: AudioFlags, world: World) -> int:
+    """The keys and values of a rollout or a validation, and the pass over their prompts."""
+    text, number_bytes = model.sizes.text_config, compute_dtype(cfg.precision, GPU).itemsize
+    key_width = text.hidden_size // text.num_attention_heads * text.num_key_value_heads
+    per_slot = 2 * key_width * text.num_hidden_layers
+    per_prompt_token = 3 * text.intermediate_size + 4 * text.hidden_size  # one layer's tensors at a time
+
+    def needed(data: AudioData, prompts: int, completions_each: int) -> int:
+        longest = max(one.prompt_tokens for one in data.measured)
+        slots = PIECE * math.ceil((longest + completions_each * cfg.max_completion_length) / PIECE)
+        return number_bytes * prompts * (slots * per_slot + longest * per_prompt_token)
+
+    rollout = validation = 0
+    if cfg.stage == "grpo" and not cfg.replay:
+        prompts = min(_prompts_per_rank(epoch, cfg, world), max(1, cfg.rollout_batch_size // cfg.num_generations))
+        rollout = needed(epoch.data, prompts, min(cfg.num_generations, cfg.rollout_batch_size))
+    if val_data is not None:
+        prompts = min(math.ceil(len(val_data.rows) / (cfg.devices or world.size)), cfg.rollout_batch_size)
+        validation = needed(val_data, prompts, 1)
+    return max(rollout, validation)
+
+
+def _prompts_per_rank(epoch: Epoch, cfg: AudioFlags, world: World) -> int:
+    in_a_step = min(cfg.global_batch_size, len(epoch.lengths)) * (2 if epoch.partners else 1)
+    return math.ceil(in_a_step / (cfg.devices or world.size))
+
+
+def _longest(data: AudioData, samples: Iterable[int], count: int) -> list[int]:
+    readable = [sample for sample in samples if sample not in data.bad.problems]
+    return sorted(readable, key=lambda sample: -data.lengths[sample])[:count]
