@@ -13,7 +13,9 @@ import pytest
 import torch
 from pytest import approx
 
+from common import fallbacks
 from common.attention import SharedKeys, packed_attention, sample_boundaries
+from common.split_attention import split_attention, split_mask
 from recipes.anole.generate import load_model
 from recipes.anole.generation import Generator, Sampling
 from recipes.anole.layouts import open_source
@@ -94,6 +96,16 @@ def test_attention_over_a_shared_prefix(device):
     assert_agrees_with_the_cpu(attend, [torch.randn(1, 2, 343, 128) for _ in range(3)], device)
 
 
+def test_attention_over_split_keys(device):
+    query, keys, values = torch.randn(2, 3, 8, 128), *torch.randn(2, 2, 3, 1024, 128)
+    mask = torch.zeros(2, 1, 8, 768).masked_fill(torch.rand(2, 1, 8, 768) < 0.8, -torch.inf)
+    mask[0, ..., 256:] = -torch.inf  # whole pieces
+    expected = torch.nn.functional.scaled_dot_product_attention(query, keys[:, :, :768], values[:, :, :768], mask)
+    query, keys, values, mask = (x.to(device, torch.bfloat16) for x in (query, keys, values, mask))
+    found = split_attention(query, keys[:, :, :768], values[:, :, :768], split_mask(mask, 3), None)
+    assert (found.float().cpu() - expected).norm() < 0.03 * expected.norm()
+
+
 @pytest.mark.parametrize("inner", [64, 12], ids=["grouped", "any-width"])
 def test_experts(device, inner):
     choices = torch.stack([torch.randperm(7)[:3] for _ in range(203)])  # expert 7 is idle
@@ -153,11 +165,13 @@ def test_steps_save_and_resume(device, recipe, tmp_path):
     assert squares[0].item() == approx(squares[1].item(), rel=0.1)
 
 
-def test_cached_decoding_agrees_with_a_whole_pass(device):
+def test_cached_decoding_agrees_with_a_whole_pass(device, monkeypatch):
     """On CUDA the steps are a graph. Each token must be one that the CPU finds likeliest, or nearly."""
     source, prompts = open_source(HUB), [[0, 100, 101], [0, *range(100, 120)]]
     options = Sampling(greedy=True, repetition_penalty=1.0, max_seq_len=30)
+    monkeypatch.setattr(fallbacks, "taken", {})
     texts = Generator(load_model(source, device, "bf16"), options).texts(prompts, [0, 1])
+    assert ("eager_decoding" in fallbacks.taken) == (device.type != "cuda")
     model, maker = load_model(source, torch.device("cpu")), RowMaker(source.vocabulary, "original", 100)
     assert max(map(len, texts)) > 16
     for prompt, text in zip(prompts, texts, strict=True):
@@ -190,9 +204,12 @@ runpy.run_module("train_grpo_audio", run_name="__main__")
 
 def test_graphs_follow_optimizer_steps_and_moved_weights(device, tmp_path):
     (script := tmp_path / "checked.py").write_text(CHECKED_ROLLOUTS)
-    flags = CASES["grpo_audio"](tmp_path).flags(tmp_path / "run", "--train-iters", 4, "--lr", 0.05, "--no-compile")
+    flags = CASES["grpo_audio"](tmp_path).flags(tmp_path / "run", "--train-iters", 4, "--lr", 0.05)
     output = (launch(script, *flags) if device.type == "cpu" else python(script, *flags, PYTHONPATH=str(ROOT))).output
     assert output.count("graphs agree with eager: True") == 4
+    # Without a capture, the comparison would be of eager steps with eager steps.
+    was_eager = "eager_decoding" in json.loads((tmp_path / "run/run.json").read_text())["fallbacks"]
+    assert was_eager == (device.type != "cuda")
 
 
 @pytest.mark.long

@@ -1,9 +1,12 @@
+import functools
+
 import pytest
 import torch
 from torch import nn
 
-from common import decoding
+from common import cuda_graphs, decoding
 from common.attention import packed_attention, sample_boundaries
+from tests.cuda_rehearsal.streams import GraphOnCpu, pretend_streams
 
 
 def attend(layer, tensors, lengths, window, cache=None):
@@ -23,6 +26,8 @@ def test_branches_see_their_prompt_and_themselves(monkeypatch, window, sees_ever
     cache.has_prompts = True
     for ways in (3, 1, 8):  # each finds what the one before has left
         branched, tokens, found = cache.branch(ways, steps), torch.randn(1, 8, 2 * ways, steps, 4), []
+        if sees_every_slot:
+            branched.prepare_graph(0)
         for step in range(steps):
             found.append(attend(layer, tokens[:, :, :, step], lengths, window, branched))
             branched.advance()
@@ -30,3 +35,39 @@ def test_branches_see_their_prompt_and_themselves(monkeypatch, window, sees_ever
             whole = torch.cat([prompts.split(lengths, 2)[sequence // ways], tokens[:, :, sequence]], dim=2)
             expected = attend(layer, whole, [whole.size(2)], window)[-steps:]
             torch.testing.assert_close(torch.stack(found)[:, sequence], expected)
+
+
+def _greedy(lengths, ways, steps, window):
+    """Through a made-up model of one attention layer. Returns the ids, and the logits of every step."""
+    generator, layer = torch.Generator().manual_seed(0), nn.Module()
+    table, head = torch.randn(50, 8 * 8, generator=generator), torch.randn(4 * 8, 50, generator=generator)
+
+    def logits_of(ids, cache):
+        tensors = table[ids].view(1, -1, 8, 8).transpose(1, 2)
+        return attend(layer, tensors, lengths, window, cache).flatten(1) @ head
+
+    cache = decoding.KeyValueCache(lengths, 0, torch.device("cpu"))
+    logits = logits_of(torch.randint(50, (sum(lengths),), generator=generator), cache)
+    cache, first = cache.branch(ways, steps), logits[sample_boundaries(lengths)[1:] - 1].repeat_interleave(ways, 0)
+    noise, seen = 50 * torch.randn(steps, *first.shape, generator=generator), torch.zeros(steps, *first.shape)
+
+    def pick(logits, step):
+        seen.index_copy_(0, step, logits[None])
+        return (logits + noise.index_select(0, step)[0]).argmax(-1)
+
+    return decoding.decode(first, lambda ids: logits_of(ids, cache), pick, cache), seen
+
+
+@pytest.mark.parametrize(("lengths", "ways", "window"), [([40], 8, None), ([300, 5], 3, 20), ([90, 7], 1, None)])
+def test_graphs_grow_with_the_cache_and_agree_with_eager_steps(monkeypatch, lengths, ways, window):
+    eager_ids, eager_logits = _greedy(lengths, ways, 200, window)
+    monkeypatch.setattr(GraphOnCpu, "captured", [])
+    monkeypatch.setattr(cuda_graphs, "_workspace", functools.cache(cuda_graphs._workspace.__wrapped__))
+    streams = pretend_streams(GraphOnCpu, patch=monkeypatch.setattr)
+    ids, logits = _greedy(lengths, ways, 200, window)
+    assert ids == eager_ids
+    torch.testing.assert_close(logits, eager_logits, rtol=1e-4, atol=1e-4)
+
+    last = [str(operation) for operation, *_ in GraphOnCpu.captured[-1].recorder.operations]
+    assert len(GraphOnCpu.captured) in (2, 3) and "aten._softmax.default" in last  # it joins the pieces of split keys
+    assert len(streams) == 1 and len({graph.pool() for graph in GraphOnCpu.captured}) == 1

@@ -6,23 +6,12 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
+from benchmarks.released_models import QWEN_MARKS, QWEN_TEMPLATE, SMOL_TEMPLATE
 from recipes.ming.random_model import train_tokenizer
 from tests.ming.helpers import RECORDS
 
 FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"]
 
-CONTENT = "{% for part in m.content %}{{ part.text if part.type == 'text' else 'IMAGE' }}{% endfor %}"
-QWEN_TEMPLATE = (
-    "{% if messages[0].role != 'system' %}<|im_start|>system\nBe helpful.<|im_end|>\n{% endif %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}{{ '\n' }}"
-    + CONTENT.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
-    + "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-SMOL_TEMPLATE = (
-    "<|im_start|>{% for m in messages %}{{ m.role | capitalize }}: "
-    + CONTENT.replace("IMAGE", "<image>")
-    + "<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
-)
 TEXT = {
     "hidden_size": 64,
     "intermediate_size": 48,
@@ -88,14 +77,8 @@ def _smolvlm():
 
 
 def _qwen(family):
-    marks = {
-        "image_token_id": "<|image_pad|>",
-        "video_token_id": "<|video_pad|>",
-        "vision_start_token_id": "<|vision_start|>",
-        "vision_end_token_id": "<|vision_end|>",
-    }
-    tokenizer = _tokenizer(["<|im_start|>", "<|im_end|>", *marks.values()], eos_token="<|im_end|>")
-    settings = {key: tokenizer.convert_tokens_to_ids(token) for key, token in marks.items()}
+    tokenizer = _tokenizer(["<|im_start|>", "<|im_end|>", *QWEN_MARKS.values()], eos_token="<|im_end|>")
+    settings = {key: tokenizer.convert_tokens_to_ids(token) for key, token in QWEN_MARKS.items()}
     rope = {"rope_type": "default", "rope_theta": 20.0, "mrope_section": [4, 2, 2]}
     tower = {"depth": 3, "hidden_size": 32, "intermediate_size": 40, "num_heads": 2, "out_hidden_size": 64}
     size = {"shortest_edge": 3136, "longest_edge": 16384}

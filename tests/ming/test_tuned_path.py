@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from pytest import approx
 
+from common import fallbacks
 from common.loader import to_device
 from common.model_folder import ModelFolder
 from recipes.ming.batch import pack
@@ -61,14 +62,16 @@ def test_expert_load_does_not_depend_on_the_layout(tmp_path):
 
 @pytest.mark.parametrize("family", ["ming", "qwen2_5_vl", "qwen3_vl_moe", "smolvlm"])
 @pytest.mark.parametrize("records", [RECORDS, []], ids=["full", "filler"])
-def test_a_micro_batch_never_reads_from_the_device(stock_model, aligned_ming, family, records):
+def test_a_micro_batch_never_reads_from_the_device(stock_model, aligned_ming, family, records, monkeypatch):
     """The meta device has no values, so any step that needs one on the host raises."""
     folder = aligned_ming if family == "ming" else stock_model(family)
     model, chat = build_model(ModelFolder(folder), folder)
     model.to("meta", torch.bfloat16)
     batch = to_device(pack([encode(chat, one) for one in records], chat, run_tower=True), torch.device("meta"))
+    monkeypatch.setattr(fallbacks, "taken", {})  # on the meta device, a fallback makes its sizes up
     with varlen_on_cpu():
         model(batch).log_probs.sum().backward()
+    assert fallbacks.taken == {}
     assert [name for name, p in model.named_parameters() if p.grad is None] == []
 
 

@@ -1,0 +1,71 @@
+"""What CUDA's library kernels demand of their arguments, by the checks in their source. The meta device is laxer."""
+
+from collections import Counter
+
+import torch
+
+from tests.cuda_rehearsal.pretended_h100 import Fault
+
+calls = Counter()
+
+
+def check_arguments(name, args, kwargs):
+    for ending, check in CHECKS.items():
+        if ending in name:
+            calls[ending] += 1
+            check(*args, **kwargs)
+
+
+def _require(condition, kernel, need, *tensors):
+    if not condition:
+        found = [f"{tensor.dtype} {tuple(tensor.shape)} with strides {tensor.stride()}" for tensor in tensors]
+        raise Fault(f"{kernel} needs {need}, and got {'; '.join(found)}")
+
+
+def _is_aligned(tensor, unit_axis):
+    """The start, and every step but the one along `unit_axis`, are multiples of 16 bytes."""
+    steps = [tensor.stride(axis) for axis in range(-tensor.ndim, 0) if axis != unit_axis and tensor.size(axis) > 1]
+    is_on_bounds = all(step * tensor.element_size() % 16 == 0 for step in (tensor.storage_offset(), *steps))
+    return tensor.stride(unit_axis) == 1 and is_on_bounds
+
+
+def _flash(query, key, value, *rest, **options):
+    """flash_api.cpp: mha_varlen_fwd."""
+    tensors, boundaries = (query, key, value), rest[:2]
+    _require(all(x.dtype == torch.bfloat16 for x in tensors), "flash attention", "bf16", *tensors)
+    _require(all(x.ndim == 3 and _is_aligned(x, -1) for x in tensors), "flash attention", "aligned rows", *tensors)
+    _require(query.size(-1) % 8 == 0 and query.size(-1) <= 256, "flash attention", "another head size", query)
+    _require(query.size(1) % key.size(1) == 0 and key.shape == value.shape, "flash attention", "other heads", *tensors)
+    are_int32 = all(x.dtype == torch.int32 and x.is_contiguous() and not x.is_cpu for x in boundaries)
+    _require(are_int32, "flash attention", "int32 boundaries on the device", *boundaries)
+    _require(boundaries[0].shape == boundaries[1].shape, "flash attention", "keys for every sample", *boundaries)
+
+
+def _flash_backward(gradient, query, key, value, output, log_totals, *rest, **options):
+    """torch makes the gradient and the output contiguous itself."""
+    _flash(query, key, value, *rest)
+    _require(gradient.dtype == output.dtype == query.dtype, "flash attention", "a bf16 gradient", gradient, output)
+    _require(log_totals.dtype == torch.float32, "flash attention", "float32 totals", log_totals)
+
+
+def _grouped_mm(left, right, offs=None, *rest, **options):
+    """GroupedMMUtils.h. In another type than bf16, torch loops over the groups and waits for the device."""
+    _require(left.dtype == right.dtype == torch.bfloat16, "grouped_mm", "bf16", left, right)
+    for matrix in (left, right):
+        _require(_is_aligned(matrix, -1) or _is_aligned(matrix, -2), "grouped_mm", "strides of 16 bytes", matrix)
+    _require(offs.dtype == torch.int32 and offs.is_contiguous(), "grouped_mm", "int32 offsets", offs)
+
+
+def _efficient_attention(query, key, value, mask, *rest, **options):
+    """kernel_forward.h: check_supported."""
+    tensors = (query, key, value, mask)
+    _require(all(x.dtype == query.dtype and _is_aligned(x, -1) for x in tensors), "SDPA", "aligned rows", *tensors)
+    _require(mask.shape == (*query.shape[:3], key.size(2)), "SDPA", "a mask of full size", mask)
+
+
+CHECKS = {
+    "_varlen_attn.": _flash,
+    "_varlen_attn_backward.": _flash_backward,
+    "_grouped_mm.": _grouped_mm,
+    "_efficient_attention.": _efficient_attention,
+}

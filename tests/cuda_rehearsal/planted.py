@@ -1,0 +1,106 @@
+"""A small model with one fault planted in it: `python -m tests.cuda_rehearsal.planted FAULT`."""
+
+import sys
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from common import attention, compiling
+from common.decoding import KeyValueCache, decode
+from common.flags import CommonFlags
+from common.job import errors_end_the_job
+from common.meta_pass import META
+from tests.cuda_rehearsal import pretended_h100, rehearsal
+
+WIDTH, TOKENS = 64, 8192
+
+
+class Block(nn.Module):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault, self.projection = fault, nn.Linear(WIDTH, WIDTH, bias=False)
+        self.experts = nn.Parameter(torch.empty(4, WIDTH, WIDTH))
+
+    def forward(self, x, boundaries, ends):
+        heads = self.projection(x).unflatten(-1, (2, -1)).transpose(1, 2)  # (1, 2, tokens, size)
+        if self.fault == "graph_break":
+            print("a trace of the block")
+        if self.fault == "host_sync":
+            heads = heads * heads.abs().max().item()
+        if self.fault == "cpu_tensor":
+            heads = heads * torch.ones(3).sum()
+        if self.fault == "length_guard" and x.size(1) < 1000:
+            heads = 2 * heads
+        if self.fault == "flash_type":
+            heads = heads.float()
+        if self.fault == "flash_boundaries":
+            boundaries = boundaries.long()
+        if self.fault == "index_of_zero":
+            heads = heads[0].sin()[None]
+        attended, _ = attention.packed_attention(self, heads, heads, heads, cu_seq_lens_q=boundaries, max_length_q=9)
+        rows = attended.to(x.dtype).flatten(2).squeeze(0).sin()
+        experts = self.experts.detach() if self.fault == "no_gradient" else self.experts
+        if self.fault == "grouped_strides":
+            rows, experts = rows[:, :60].contiguous(), experts[:, :60]
+        if self.fault == "grouped_type":
+            rows, experts = rows.float(), experts.float()
+        return x + F.grouped_mm(rows, experts, offs=ends).to(x.dtype).sin()
+
+
+class Model(nn.Module):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault, self.embedding = fault, nn.Embedding(10, WIDTH)
+        self.blocks = nn.ModuleList(Block(fault) for _ in range(2))
+
+    def forward(self, ids):
+        x = self.embedding(ids)[None]
+        x = x if self.fault == "view" else x.clone()
+        boundaries, ends = (torch.zeros(count, dtype=torch.int32, device=ids.device) for count in (5, 4))
+        for block in self.blocks:
+            x = block(x, boundaries, ends)
+        if self.fault == "sync_between_blocks":
+            x = x[x > 0]
+        return x.sum()
+
+
+def train(fault):
+    if fault == "flash_type":
+        attention.has_varlen_kernel = lambda query: True
+    if fault == "recomputed_attention":
+        compiling.COSTLY_OPERATIONS = ()
+    if fault == "too_much_shared_memory":
+        pretended_h100.SHARED_MEMORY = -1
+    model, tokens = Model(fault), 2 if fault == "none_after_a_filler" else TOKENS
+    rehearsal.rehearse(CommonFlags(), model, [torch.zeros(tokens, dtype=torch.long)], model)
+    hints = [line.strip() for one in pretended_h100.programs for line in one.code.splitlines() if "size_hints=" in line]
+    print("The rehearsal passed.", *hints, flush=True)
+
+
+def run_a_short_pass(fault):
+    """Inductor sorts up to 32,767 numbers in one way and more in another, and guards on which."""
+    pretended_h100.install()
+    compiled = compiling.compile_for_any_length(lambda x: x.sin().flatten().sort().indices + 1)
+    compiled(torch.empty(2, WIDTH, device=META))
+    assert len(pretended_h100.traced_graphs) == 2
+    print("The short pass ran.", flush=True)
+
+
+def sample(fault):
+    def next_logits(ids):
+        if fault == "decoding_sync":
+            ids = ids + int(ids.max())
+        if fault == "decoding_copy":
+            ids = ids + torch.arange(2).to(ids.device)
+        return F.embedding(ids, table)
+
+    table, cache = torch.empty(10, 10, device=META), KeyValueCache([3, 3], 8, torch.device("cpu"))
+    cache.lengths = cache.lengths.to(META)
+    rehearsal.rehearse_decoding(lambda: decode(table[:2], next_logits, lambda logits, _: logits.argmax(-1), cache))
+    print("The rehearsal passed.", flush=True)
+
+
+if __name__ == "__main__":
+    with errors_end_the_job():
+        {"decoding": sample, "long": run_a_short_pass}.get(sys.argv[1].partition("_")[0], train)(sys.argv[1])

@@ -1,0 +1,162 @@
+"""`make test-cuda-rehearsal`: every recipe and model family, at its released widths, on a pretended H100."""
+
+import json
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from pytest import approx
+
+from benchmarks.released_models import write_model
+from common import memory
+from common.meta_pass import META, move_to_meta
+from recipes.anole.generation import Generator, Sampling
+from recipes.grpo_audio import rollouts
+from recipes.grpo_audio.prompts import Prompt, PromptMaker
+from recipes.grpo_audio.source import tune
+from recipes.onegen.writer import Draft, write
+from tests.cuda_rehearsal import pretended_h100, rehearsal
+from tests.cuda_rehearsal.jobs import SCRIPTS, data_flags
+from tests.launcher import launch
+
+pytestmark = [pytest.mark.cuda_rehearsal, pytest.mark.slow]
+
+LAYERS = 3  # the first, whose input may need no gradient, and two that must share a graph
+MODES = {"full": ["--lora-rank", 0], "lora": ["--lora-rank", 16], "recompute": ["--lora-rank", 0, "--recompute"]}
+# Each family's mode in CI. The others are `long`.
+FAMILIES = {
+    ("ming", "ming"): "full",
+    ("ming", "smolvlm"): "recompute",
+    ("ming", "qwen2_5_vl"): "lora",
+    ("ming", "qwen3_vl"): "recompute",
+    ("ming", "qwen3_vl_moe"): "full",
+    ("anole", "chameleon"): "full",
+    ("onegen", "llama"): "full",
+    ("onegen", "mistral"): "recompute",
+    ("onegen", "qwen2"): "lora",
+    ("onegen", "qwen3"): "full",
+    ("video_reward", "qwen2_vl"): "lora",
+    ("video_reward", "qwen2_5_vl"): "full",
+    ("video_reward", "qwen3_vl"): "recompute",
+    ("video_reward", "smolvlm"): "full",
+    ("grpo_audio", "qwen2_audio"): "full",
+}
+CASES = [
+    pytest.param(recipe, family, mode, marks=[] if mode == in_ci else [pytest.mark.long])
+    for (recipe, family), in_ci in FAMILIES.items()
+    for mode in MODES
+]
+
+
+def check(recipe, family, folder, *flags, instead, layers=LAYERS):
+    """Run the script's --check, with `instead` given its flags, model, batches and loss."""
+    model = write_model(family, folder / "model", layers)
+    flags = [*data_flags(recipe, folder, model, 16), "--global-batch-size", 16, "--check", *flags]
+    return launch(SCRIPTS[recipe], *flags, probe=partial(_replace_the_report, instead), timeout=900).output
+
+
+def _replace_the_report(instead):
+    def report_peak(cfg, world, model, batches, loss_of, *args, **kwargs):
+        print("\nrehearsed:", json.dumps(instead(cfg, model, batches, loss_of)), flush=True)
+
+    memory.report_peak = report_peak
+
+
+def result_of(output):
+    return json.loads(output.rpartition("\nrehearsed:")[2].partition("\n")[0])
+
+
+@pytest.mark.parametrize(("recipe", "family", "mode"), CASES)
+def test_training(recipe, family, mode, tmp_path):
+    trains_the_tower = ["--train", "llm", "projector", "vision"] if recipe == "ming" and mode == "full" else []
+    output = check(recipe, family, tmp_path, *MODES[mode], *trains_the_tower, instead=rehearsal.rehearse)
+    assert result_of(output) > 2**28  # bytes of activations: the passes were full ones
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("recipe", "family", "flags"),
+    [
+        pytest.param("anole", "chameleon", ["--mode", "head"], id="anole-head"),
+        pytest.param("grpo_audio", "qwen2_audio", ["--stage", "sft", "--perturb-train"], id="grpo_audio-perturbed"),
+    ],
+)
+def test_other_ways_of_training(recipe, family, flags, tmp_path):
+    assert result_of(check(recipe, family, tmp_path, *flags, instead=rehearsal.rehearse)) > 2**28
+
+
+def _project(cfg, model, batches, loss_of):
+    return memory.activation_bytes(model, cfg, batches, loss_of)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "family", "mode"),
+    [
+        ("onegen", "llama", "full"),
+        pytest.param("onegen", "qwen2", "recompute", marks=pytest.mark.long),
+        pytest.param("ming", "ming", "full", marks=pytest.mark.long),
+        pytest.param("anole", "chameleon", "full", marks=pytest.mark.long),
+        pytest.param("video_reward", "qwen2_vl", "lora", marks=pytest.mark.long),
+        pytest.param("grpo_audio", "qwen2_audio", "lora", marks=pytest.mark.long),
+    ],
+)
+def test_the_projection_is_what_inductors_code_allocates(recipe, family, mode, tmp_path):
+    allocated, projected = (
+        result_of(check(recipe, family, tmp_path, *MODES[mode], instead=way, layers=8))
+        for way in (rehearsal.rehearse, _project)
+    )
+    print(f"allocated {allocated / 2**30:.2f} GiB, projected {projected / 2**30:.2f}")
+    assert projected == approx(allocated, rel=0.1)
+
+
+def _draw_a_picture(cfg, model, *unused):
+    return _decode(cfg, model, lambda: Generator(model, Sampling()).images([[0] * rehearsal.PROMPT_LENGTH], [0]))
+
+
+def _write_anoles_text(cfg, model, *unused):
+    return _decode(cfg, model, lambda: Generator(model, Sampling()).texts([[0] * rehearsal.PROMPT_LENGTH] * 8, [0] * 8))
+
+
+def _write_onegens_text(cfg, model, *unused):
+    trained, drafts = SimpleNamespace(model=model, device=META), [Draft([0] * rehearsal.PROMPT_LENGTH, budget=100)]
+    return _decode(cfg, model, lambda: write(trained, drafts, stop_ids=[1]))
+
+
+def _roll_out(cfg, model, *unused):
+    maker, sampling = PromptMaker(model.source.path, "cot"), rollouts.Sampling(256, 64, 8, 1.0, top_k=50)
+    ids = [maker.audio_id] * 250 + [0] * (rehearsal.PROMPT_LENGTH - 250)
+    prompt = Prompt("task", 0, None, ids, torch.zeros(128, 1002), 1000)
+
+    def roll_out():
+        cfg.compile = True
+        tune(model, cfg, META)
+        rollouts.roll_out(model, maker, [prompt], sampling)
+
+    return _decode(cfg, model, roll_out)
+
+
+def _decode(cfg, model, decode):
+    pretended_h100.install()
+    move_to_meta(model.eval(), cfg)
+    rehearsal.rehearse_decoding(decode)
+    return {"graphs": len(pretended_h100.traced_graphs), **rehearsal.kernel_needs.calls}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "family", "decode"),
+    [
+        ("anole", "chameleon", _draw_a_picture),
+        ("anole", "chameleon", _write_anoles_text),
+        *(("onegen", family, _write_onegens_text) for family in ("llama", "mistral", "qwen2", "qwen3")),
+    ],
+)
+def test_decoding_is_captured(recipe, family, decode, tmp_path):
+    assert result_of(check(recipe, family, tmp_path, instead=decode))["_varlen_attn."] == LAYERS  # for the prompts
+
+
+@pytest.mark.parametrize("mode", ["lora", pytest.param("full", marks=pytest.mark.long)])
+def test_grpo_audio_captures_its_compiled_step(mode, tmp_path):
+    found = result_of(check("grpo_audio", "qwen2_audio", tmp_path, *MODES[mode], instead=_roll_out))
+    assert found["_efficient_attention."] == 2 * LAYERS  # one prompt's keys are split, in the warm-up and the capture
+    assert 0 < found["graphs"] <= 5  # the pieces around the cache, which all layers share

@@ -1,0 +1,87 @@
+"""Every training command in the README, the scripts' docstrings and launch/ fits its cards, with 10% to spare.
+
+Each runs as written, with --check and --devices, on a model of the released size and the longest records it allows.
+"""
+
+import importlib
+import os
+import re
+import subprocess
+
+import pytest
+
+from benchmarks.released_models import write_model
+from tests.cuda_rehearsal.jobs import SCRIPTS, data_flags
+from tests.launcher import ROOT, launch, project_memory
+from tests.users.test_manual import commands
+
+pytestmark = pytest.mark.slow
+
+ROOM_GIB = 0.9 * 80e9 / 2**30
+FAMILIES = {
+    "$MODEL": "smolvlm",  # the README's
+    "inclusionAI/Ming-Lite-Omni-1.5": "ming",
+    "Qwen/Qwen2.5-VL-3B-Instruct": "qwen2_5_vl",
+    "leloy/Anole-7b-v0.1-hf": "chameleon",
+    "facebook/chameleon-7b": "chameleon",
+    "Qwen/Qwen2-VL-2B-Instruct": "qwen2_vl",
+    "KwaiVGI/VideoReward": "qwen2_vl",
+    "Qwen/Qwen2-Audio-7B-Instruct": "qwen2_audio",
+    None: "qwen2",  # OneGen's workflow names the model. Of the original's, Qwen2-7B is among the largest.
+}
+FILE_FLAGS = ("--load", "--data-path", "--workflow", "--safe-data-file", "--prompts", "--save")
+
+
+def written_commands():
+    texts = [(ROOT / "README.md").read_text()]
+    texts += [importlib.import_module(script.removesuffix(".py")).__doc__ for script in SCRIPTS.values()]
+    for text in texts:
+        for devices, program, flags in commands(text):
+            if program in SCRIPTS.values() and not {"--demo", "--check"} & set(flags):
+                yield devices, program, flags
+
+
+def launched_commands():
+    """What each file of settings hands to sbatch."""
+    with_echo = 'exec() { "$@"; }; sbatch() { echo "$@"; }; source "$0"'
+    for path in sorted(ROOT.glob("launch/settings/*.sh")):
+        for devices in (8, 16):
+            line = subprocess.check_output(["bash", "-c", with_echo, path, str(devices)], text=True, env=os.environ)
+            program, *flags = line.partition("launch/slurm.sbatch")[2].split()
+            yield devices, program, flags
+
+
+def cases():
+    for devices, program, flags in (*written_commands(), *launched_commands()):
+        named = flags[flags.index("--load") + 1] if "--load" in flags else None
+        kept = [flag for before, flag in zip(["", *flags], flags, strict=False) if not {before, flag} & set(FILE_FLAGS)]
+        recipe = next(recipe for recipe, script in SCRIPTS.items() if script == program)
+        yield pytest.param(recipe, FAMILIES[named], devices, kept, id=f"{recipe}-{devices}-{' '.join(kept)}")
+
+
+CASES = list(cases())
+
+
+def test_the_commands_were_found():
+    assert len(CASES) >= 21 and {case.values[0] for case in CASES} == set(SCRIPTS)
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    folders = {}
+
+    def folder_of(family):
+        if family not in folders:
+            folders[family] = write_model(family, tmp_path_factory.mktemp(family))
+        return folders[family]
+
+    return folder_of
+
+
+@pytest.mark.parametrize(("recipe", "family", "devices", "flags"), CASES)
+def test_it_fits(released, recipe, family, devices, flags, tmp_path):
+    files = data_flags(recipe, tmp_path, released(family), count=14 * devices if recipe == "anole" else 4 * devices)
+    output = launch(SCRIPTS[recipe], *files, *flags, "--check", "--devices", devices, probe=project_memory).output
+    peak = float(re.search(r"Projected peak memory on .*: ([\d.]+) GiB", output)[1])
+    print(output[output.index("Projected") :])
+    assert peak <= (62 if family == "ming" and devices == 8 else ROOM_GIB)
