@@ -4,7 +4,16 @@ RECIPE ?= ming
 BIN := $(VENV)/bin
 SCRIPT := $(wildcard train_$(RECIPE).py train_$(RECIPE)_fsdp.py)
 
-.PHONY: setup demo test test-all test-gpu test-oldest quick lint
+# A GPU node may have no network, so its targets never run pip. They take PYTHON if you give it, else the
+# environment if there is one, else python3. What that interpreter lacks comes from the folder WHEELS.
+WHEELS ?= wheels
+NODE_VERSION ?= 3.12
+NODE_MACHINE ?= x86_64
+NODE_PYTHON := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) $(PYTHON)),$(PYTHON))
+UNPACKED ?= build/unpacked-wheels
+ON_NODE := PYTHONPATH=$(abspath $(UNPACKED))$${PYTHONPATH:+:$$PYTHONPATH} $(NODE_PYTHON)
+
+.PHONY: setup demo test test-all test-cuda-rehearsal test-gpu test-oldest quick lint wheels unpack-wheels gpu-report
 
 setup: $(VENV)/.installed-requirements
 
@@ -18,8 +27,24 @@ test: $(VENV)/.installed-requirements-dev
 test-all: $(VENV)/.installed-requirements-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
-test-gpu: $(VENV)/.installed-requirements-dev
-	$(BIN)/python -m pytest -n 5 -m accelerator $(ARGS)
+# One mode for each family, as in `make test`. ARGS="-m cuda_rehearsal" runs every mode.
+test-cuda-rehearsal: $(VENV)/.installed-requirements-dev
+	$(BIN)/python -m pytest -n 2 -m "cuda_rehearsal and not long" tests/cuda_rehearsal $(ARGS)
+
+test-gpu: unpack-wheels
+	$(ON_NODE) -m pytest -n 5 -m accelerator tests/test_accelerator.py $(ARGS)
+
+gpu-report: unpack-wheels
+	$(ON_NODE) -m benchmarks.gpu_report $(ARGS)
+
+unpack-wheels:
+	$(ON_NODE) -m benchmarks.unpack_wheels $(WHEELS) $(UNPACKED)
+
+# docopt, which num2words needs, is published only as source.
+wheels:
+	$(NODE_PYTHON) -m pip download --no-deps --only-binary :all: --dest $(WHEELS) -r benchmarks/wheels.txt \
+		--python-version $(NODE_VERSION) $(foreach glibc,2014 _2_17 _2_24 _2_28,--platform manylinux$(glibc)_$(NODE_MACHINE))
+	$(NODE_PYTHON) -m pip wheel --no-deps --wheel-dir $(WHEELS) docopt
 
 # The oldest transformers that we support lies apart, ahead of the environment's own on the path.
 # The pytest plugins of the packages that it hides would not load.

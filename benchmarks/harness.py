@@ -1,6 +1,7 @@
 """What every recipe's benchmark does alike: start the programs, and time a baseline's steps."""
 
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -16,11 +17,13 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from common.flags import CommonFlags, compute_dtype
 from common.metrics import Metrics, read_metrics
+from common.profiling import TRACED_STEPS, WARM_UP_STEPS
 from common.speed import StepTimer
 from common.world import World
 
 ROOT = Path(__file__).parent.parent
 LR = 5e-6
+PROFILED_RUN_STEPS = WARM_UP_STEPS + TRACED_STEPS + 1  # the trace is written as the last one begins
 
 Steps = dict[str, list[dict[str, Any]]]  # each program's rows of metrics
 
@@ -32,17 +35,20 @@ class Programs(NamedTuple):
     baselines: str  # a module
     steps: Mapping[str, int]  # by program
     flags: Sequence[Any]
+    warm_up_steps: int | None = None  # by default, the first half of each program's
 
 
-def run_programs(programs: Programs, folder: Path, baselines: Sequence[str], deadline: float) -> Steps:
+def run_programs(
+    programs: Programs, folder: Path, baselines: Sequence[str], deadline: float, profile: bool = False
+) -> Steps:
     """Ours, then each of `baselines` that the workload has, in processes of their own for their peak memory.
 
-    `restart` is ours again, with the caches that it left. A baseline that fails has no rows, and one that
-    the deadline, by `time.monotonic`, cuts short is left out.
+    `restart` is ours again, with the caches that it left, and with a trace if `profile`. A baseline that fails
+    has no rows, and one that the deadline, by `time.monotonic`, cuts short is left out.
     """
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-    steps = {**programs.steps, "restart": 1}
+    steps = {**programs.steps, "restart": PROFILED_RUN_STEPS if profile else 1}
     if torch.cuda.is_available() and "stock" in steps:
         steps["compiled"] = steps["stock"]
     rows: Steps = {}
@@ -52,10 +58,14 @@ def run_programs(programs: Programs, folder: Path, baselines: Sequence[str], dea
         command += ["--load", folder / "model", "--data-path", folder / "data.jsonl", "--save", folder / name]
         command += ["--cache-dir", folder, "--train-iters", count + 1, "--stop-after", count]
         command += ["--lr", LR, "--lr-schedule", "constant", "--warmup-ratio", 0, *programs.flags]
+        last_line = f"step {count}/"
+        if name == "restart" and profile:
+            command, last_line = [*command, "--profile"], "The trace is in"
+        shutil.rmtree(folder / name, ignore_errors=True)  # of an earlier round
         print(f"--- {name}", flush=True)
         try:
             allowed = threading.TIMEOUT_MAX if is_ours else deadline - time.monotonic()
-            seconds = _run_until([sys.executable, *command], f"step {count}/", folder / "compiled-code", allowed)
+            seconds = _run_until([sys.executable, *command], last_line, folder / "compiled-code", allowed)
         except subprocess.CalledProcessError:
             if is_ours:
                 raise

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from PIL import Image
 
+from benchmarks import against_trl
 from benchmarks.harness import Programs
 from common.model_folder import ModelFolder, write_tensor
 from recipes.ming.random_model import train_tokenizer, write_random_weights, write_settings
@@ -88,6 +89,8 @@ def write_workload(workload: Workload, folder: Path) -> None:
 
 
 def prepare(size: str, folder: Path, device: torch.device) -> Programs:
+    if size in against_trl.WORKLOADS:
+        return against_trl.prepare(size, folder, device)
     workload = WORKLOADS[size]
     write_workload(workload, folder)
     write_random_weights(folder / "model", device=device.type)

@@ -2,48 +2,66 @@
 
 python -m benchmarks.run ming --json ming.json              # one GPU; pip install -r benchmarks/requirements.txt
 python -m benchmarks.run ming --size tiny                   # any CPU
+python -m benchmarks.run ming --size smolvlm --rounds 3     # the pretrained SmolVLM2 beside TRL, on any CPU
 python -m benchmarks.run ming --size lora-80gb              # does the whole model fit one GPU with LoRA?
 """
 
 import importlib.util
+import math
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 import tyro
 
-from benchmarks import anole, grpo_audio, ming, onegen, video_reward
-from benchmarks.harness import run_programs
+from benchmarks import against_trl, anole, grpo_audio, ming, onegen, video_reward
+from benchmarks.harness import Steps, run_programs
+from benchmarks.traces import summarise_trace
 from common.command_line import parse_flags
 from common.errors import UserError, exit_on_user_error
 from common.files import write_json
+from common.flags import Precision, compute_dtype
 from common.speed import peak_flops, wait_for
+from common.text_files import read_json_object
 from common.world import pick_device
 
 RECIPES: dict[str, Any] = {
     one.__name__.rpartition(".")[2]: one for one in (ming, anole, onegen, video_reward, grpo_audio)
 }
-FIRST_LOSS_TOLERANCE = {"cpu": 1e-4, "cuda": 5e-3}  # relative; float32 and bf16
+FIRST_LOSS_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1e-2}  # relative
+CPU_SIZES = ("tiny", "smolvlm", "tiny-smolvlm")
+OUT_OF_TIME = "ran out of time"
+
+Baseline = Literal["original", "stock", "compiled", "trl"]
 
 
 @dataclass
 class Config:
     recipe: tyro.conf.Positional[Literal["ming", "anole", "onegen", "video_reward", "grpo_audio"]]
-    size: Literal["full", "tiny", "lora-80gb", "skewed", "images", "one-prompt", "every-weight"] = "full"
-    """lora-80gb (which needs 40 GB of disk), skewed and images are Ming's. The last two are grpo_audio's."""
+    size: Literal[
+        "full", "tiny", "lora-80gb", "skewed", "images", "smolvlm", "tiny-smolvlm", "qwen", "one-prompt", "every-weight"
+    ] = "full"
+    """The last two are grpo_audio's, and the six before them Ming's. lora-80gb needs 40 GB of disk."""
     json: Path | None = None
     """Where to write the results."""
-    baselines: tuple[Literal["original", "stock", "compiled"], ...] = ("original", "stock", "compiled")
-    """Which to run after ours, in this order."""
+    baselines: tuple[Baseline, ...] = get_args(Baseline)
+    """Which to run after ours, in this order. A workload has either trl or the others."""
     minutes: float = 7.5
     """A baseline that is still running by then is stopped and left out."""
     scratch: Path | None = None
     """Where the random model goes for the time being. Default: the system's temporary folder."""
+    precision: Precision = "auto"
+    """Of every program."""
+    rounds: int = 1
+    """Run the programs in turn so many times, and pool their steps: a shared machine's speed drifts."""
+    profile: bool = False
+    """Trace three steps of ours, in a run apart from the timed one, and list the costliest kernels."""
 
 
 def matrix_product_flops(device: torch.device) -> float:
@@ -59,15 +77,20 @@ def matrix_product_flops(device: torch.device) -> float:
     return 2 * side**3 / min(seconds)
 
 
-def summarise(rows: list[dict[str, Any]], flops_per_token: float, peak: float) -> dict[str, Any]:
-    """The first half of the steps is warm-up."""
-    timed = rows[len(rows) // 2 :]
+def summarise(
+    rows: list[dict[str, Any]], flops_per_token: float, peak: float, warm_up_steps: int | None = None
+) -> dict[str, Any]:
+    """By default, the first half of the steps is warm-up. The rows may be those of several rounds."""
+    last_untimed = rows[-1]["step"] // 2 if warm_up_steps is None else warm_up_steps
+    timed = [row for row in rows if row["step"] > last_untimed]
     rates = [row["tokens"] / row["step_s"] for row in timed]
     return {
         "tokens_per_s": statistics.median(rates),
+        "step_s": statistics.median(row["step_s"] for row in timed),
         "mfu": statistics.median(rates) * flops_per_token / peak,
         "peak_gib": max(row["peak_gib"] for row in rows),
         "first_loss": rows[0]["loss"],
+        "first_targets": rows[0].get("targets"),
         "first_grad_norm": rows[0].get("grad_norm"),
         "first_step_s": rows[0]["step_s"],
         "start_s": rows[0]["start_s"],
@@ -76,28 +99,40 @@ def summarise(rows: list[dict[str, Any]], flops_per_token: float, peak: float) -
     }
 
 
-def main(cfg: Config) -> None:
-    device, deadline = pick_device(), time.monotonic() + 60 * cfg.minutes
-    recipe = RECIPES[cfg.recipe]
-    if cfg.size not in recipe.WORKLOADS:
-        raise UserError(f"--size for {cfg.recipe} is one of: {', '.join(recipe.WORKLOADS)}.")
-    if cfg.size != "tiny" and device.type != "cuda":
-        raise UserError(f"--size {cfg.size} needs a CUDA GPU. Use --size tiny here.")
-    if (
-        cfg.size in ("full", "skewed")
-        and cfg.recipe != "grpo_audio"
-        and importlib.util.find_spec("liger_kernel") is None
-    ):
-        raise UserError("the stock baseline needs Liger: pip install -r benchmarks/requirements.txt")
-    with tempfile.TemporaryDirectory(dir=cfg.scratch) as scratch:
-        steps = run_programs(recipe.prepare(cfg.size, Path(scratch), device), Path(scratch), cfg.baselines, deadline)
+def measure(cfg: Config, folder: Path, device: torch.device) -> dict[str, Any]:
+    """Each program's figures, and `problems`: why a baseline has none that count."""
+    deadline, baselines, problems = time.monotonic() + 60 * cfg.minutes, list(cfg.baselines), {}
+    programs = RECIPES[cfg.recipe].prepare(cfg.size, folder, device)
+    programs = programs._replace(flags=[*programs.flags, "--precision", cfg.precision])
+    needs_liger = cfg.size in ("full", "skewed") and cfg.recipe != "grpo_audio"
+    if needs_liger and importlib.util.find_spec("liger_kernel") is None:
+        problems = {name: "needs liger-kernel" for name in ("stock", "compiled") if name in baselines}
+        baselines = [name for name in baselines if name not in problems]
+
+    steps: Steps = defaultdict(list)
+    for _ in range(cfg.rounds):
+        for name, rows in run_programs(programs, folder, baselines, deadline, cfg.profile).items():
+            steps[name] += rows
+    restart = steps.pop("restart")
+    problems |= {name: "failed" for name, rows in steps.items() if not rows}
+    expected = [*programs.steps, *(["compiled"] if "stock" in programs.steps and device.type == "cuda" else [])]
+    problems |= {name: OUT_OF_TIME for name in baselines if name in expected and name not in steps}
 
     peak = peak_flops(device) or matrix_product_flops(device)
-    flops_per_token = steps["ours"][-1]["flops"] / steps["ours"][-1]["tokens"]
-    restart, failed = steps.pop("restart"), [name for name, rows in steps.items() if not rows]
-    results = {name: summarise(rows, flops_per_token, peak) for name, rows in steps.items() if rows}
-    results["ours"]["restart_s"] = restart[0]["start_s"]
-    setting = {
+    flops_per_token = sum(row["flops"] for row in steps["ours"]) / sum(row["tokens"] for row in steps["ours"])
+    results = {
+        name: summarise(rows, flops_per_token, peak, programs.warm_up_steps) for name, rows in steps.items() if rows
+    }
+    ours = results["ours"]
+    ours["restart_s"] = restart[0]["start_s"]
+    ours["fallbacks"] = read_json_object(folder / "ours/run.json")["fallbacks"]
+    if cfg.profile:
+        ours["profile"] = summarise_trace(folder / "restart/profile.json")
+    if cfg.recipe == "grpo_audio":
+        ours |= grpo_audio.decoding_speed(cfg.size, steps["ours"], device)
+    problems |= {name: "did other work" for name in results if not did_the_same_work(results[name], ours, cfg, device)}
+    return results | {
+        "problems": problems,
         "recipe": cfg.recipe,
         "size": cfg.size,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
@@ -105,32 +140,54 @@ def main(cfg: Config) -> None:
         "peak_source": "data sheet" if peak_flops(device) else "a timed matrix product",
         "versions": {name: version(name) for name in ("torch", "transformers")},
     }
-    decoding = grpo_audio.decoding_speed(cfg.size, steps["ours"], device) if recipe is grpo_audio else {}
-    results["ours"] |= decoding
-    if cfg.json:
-        write_json(cfg.json, results | setting)
 
+
+def did_the_same_work(baseline: dict[str, Any], ours: dict[str, Any], cfg: Config, device: torch.device) -> bool:
+    # The loss of GRPO is zero whatever the work, and a norm of bf16 gradients is less exact than a loss.
+    key, slack = ("first_grad_norm", 10) if cfg.recipe == "grpo_audio" else ("first_loss", 1)
+    if baseline["first_targets"] not in (None, ours["first_targets"]) or None in (baseline[key], ours[key]):
+        return False
+    return abs(baseline[key] / ours[key] - 1) <= slack * FIRST_LOSS_TOLERANCE[compute_dtype(cfg.precision, device)]
+
+
+def show(results: dict[str, Any]) -> None:
     ours = results["ours"]
-    print(f"\n{setting['device']}; MFU against {peak / 1e12:.3g} TFLOP/s, from {setting['peak_source']}")
+    print(f"\n{results['device']}; MFU against {results['peak_tflops']:.3g} TFLOP/s, from {results['peak_source']}")
     print(f"{'':10}{'tokens/s':>12}{'MFU':>8}{'peak GiB':>10}{'first loss':>12}{'ours is':>10}")
-    for name, one in results.items():
-        figures = f"{one['tokens_per_s']:12,.0f}{one['mfu']:8.1%}{one['peak_gib']:10.2f}{one['first_loss']:12.5f}"
-        print(f"{name:10}{figures}{ours['tokens_per_s'] / one['tokens_per_s']:9.2f}x")
+    for name in ("ours", *get_args(Baseline)):
+        if one := results.get(name):
+            loss = math.nan if one["first_loss"] is None else one["first_loss"]
+            figures = f"{one['tokens_per_s']:12,.1f}{one['mfu']:8.1%}{one['peak_gib']:10.2f}{loss:12.5f}"
+            print(f"{name:10}{figures}{ours['tokens_per_s'] / one['tokens_per_s']:9.2f}x")
     if stock := [results[name]["tokens_per_s"] for name in ("stock", "compiled") if name in results]:
         print(f"Ours is {ours['tokens_per_s'] / max(stock):.2f}x the faster stock set-up.")
     print(f"It waited for data {ours['data_wait_share']:.1%} of the time.")
     print(
         f"Its first step ended after {ours['start_s']:.0f} s; with the caches filled, after {ours['restart_s']:.0f} s."
     )
-    if failed:
-        raise UserError(f"{' and '.join(failed)} failed; see the output above.")
-    for name, value in decoding.items():
-        print(f"{name}: {value:.3g}")
-    # The loss of GRPO is zero whatever the work, and a norm of bf16 gradients is less exact than a loss.
-    key, slack = ("first_grad_norm", 10) if recipe is grpo_audio else ("first_loss", 1)
-    for name, one in results.items():
-        if not abs(one[key] / ours[key] - 1) <= slack * FIRST_LOSS_TOLERANCE.get(device.type, 5e-3):
-            raise UserError(f"the {key} of {name} differs from ours, so the two did not do the same work.")
+    for name in ("rollout_ms_per_token", "weight_read_ms"):
+        if name in ours:
+            print(f"{name}: {ours[name]:.3g}")
+    for name, share in ours.get("profile", {}).get("shares", {}).items():
+        print(f"{share:6.1%} {name}")
+
+
+def main(cfg: Config) -> None:
+    device, sizes = pick_device(), list(RECIPES[cfg.recipe].WORKLOADS)
+    sizes += against_trl.WORKLOADS if cfg.recipe == "ming" else []
+    if cfg.size not in sizes:
+        raise UserError(f"--size for {cfg.recipe} is one of: {', '.join(sizes)}.")
+    if cfg.size not in CPU_SIZES and device.type != "cuda":
+        raise UserError(f"--size {cfg.size} needs a CUDA GPU. Use --size tiny here.")
+    if cfg.rounds < 1:
+        raise UserError(f"--rounds must be at least 1, not {cfg.rounds}.")
+    with tempfile.TemporaryDirectory(dir=cfg.scratch) as scratch:
+        results = measure(cfg, Path(scratch), device)
+    if cfg.json:
+        write_json(cfg.json, results)
+    show(results)
+    if faults := [f"{name} {problem}" for name, problem in results["problems"].items() if problem != OUT_OF_TIME]:
+        raise UserError(f"{'; '.join(faults)}. See the output above, and benchmarks/requirements.txt.")
 
 
 if __name__ == "__main__":

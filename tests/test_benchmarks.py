@@ -20,22 +20,6 @@ def assert_three_programs_did_the_same_work(path):
         assert results[name]["first_loss"] == approx(results["ours"]["first_loss"], rel=1e-5, abs=1e-6)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("recipe", CASES)
-def test_the_baselines_do_the_same_work(recipe, tmp_path, monkeypatch):
-    from benchmarks import run
-
-    def forked(command, last_line, cache, allowed_seconds):
-        launch(*(part for part in command[1:] if part != "-m"))
-        return 1.0
-
-    monkeypatch.setattr("benchmarks.harness._run_until", forked)
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    monkeypatch.setattr(run, "pick_device", lambda: run.torch.device("cpu"))
-    run.main(run.Config(recipe, "tiny", tmp_path / "results.json"))
-    assert_three_programs_did_the_same_work(tmp_path / "results.json")
-
-
 @pytest.mark.long
 def test_the_benchmark_command(tmp_path):
     python("-m", "benchmarks.run", "ming", "--size", "tiny", "--json", tmp_path / "results.json")

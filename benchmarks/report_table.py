@@ -1,0 +1,64 @@
+"""The benchmarks of `make gpu-report`, their targets, and the manual's table of them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+NOT_MEASURED = "not measured"
+OUR_BASELINES = ("stock", "compiled", "original")  # the most telling first, in case the time runs out
+
+
+class Benchmark(NamedTuple):
+    title: str
+    recipe: str
+    target: str
+    size: str = "full"
+    tiny_size: str = "tiny"
+    baselines: tuple[str, ...] = OUR_BASELINES
+
+
+BENCHMARKS = {
+    "ming": Benchmark("Ming", "ming", "45% MFU, 2× `stock`"),
+    "trl": Benchmark("Qwen2.5-VL", "ming", "2× TRL", "qwen", "tiny-smolvlm", ("trl",)),
+    "anole": Benchmark("Anole", "anole", "58% MFU, 1.4× `stock`"),
+    "onegen": Benchmark("OneGen", "onegen", "55% MFU, 4× `original`, 1.5× `stock`"),
+    "video_reward": Benchmark("Video reward", "video_reward", "45% MFU, 5× `original`, 1.8× `stock`"),
+    "grpo_audio": Benchmark("Audio GRPO", "grpo_audio", "5× `original`, 1.5× `stock`"),
+    "decoding": Benchmark("Decoding", "grpo_audio", "Within 1.5× a read of the weights", "one-prompt", baselines=()),
+}
+
+
+def format_table(stages: Mapping[str, Any]) -> str:
+    lines = [
+        "| Workload | Target | tokens/s | MFU | Peak GiB | Ours beside the baselines |",
+        "|---|---|---|---|---|---|",
+    ]
+    for stage, benchmark in BENCHMARKS.items():
+        lines.append(f"| {' | '.join([benchmark.title, benchmark.target, *_cells(benchmark, stages.get(stage))])} |")
+
+    tests = stages.get("tests")
+    outcome = tests["status"] if tests else "not run"
+    if tests and "passed" in tests:
+        outcome += f" ({tests['passed']} passed, {len(tests['failed'])} failed, {len(tests['skipped'])} skipped)"
+    lines += ["", f"GPU tests: {outcome}."]
+    settings = {_setting(one) for one in stages.values() if "device" in one}
+    return "\n".join([*lines, *sorted(settings)]) + "\n"
+
+
+def _cells(benchmark: Benchmark, results: Mapping[str, Any] | None) -> list[str]:
+    if results is None or "ours" not in results:
+        return [results["status"] if results else NOT_MEASURED, "–", "–", "–"]
+    ours, comparisons = results["ours"], []
+    for name in benchmark.baselines:
+        if name in results["problems"]:
+            comparisons.append(f"`{name}` {results['problems'][name]}")
+        elif name in results:
+            comparisons.append(f"{ours['tokens_per_s'] / results[name]['tokens_per_s']:.2f}× `{name}`")
+    if not benchmark.baselines:
+        comparisons.append(f"{ours['rollout_ms_per_token'] / ours['weight_read_ms']:.2f}× a read of the weights")
+    comparisons += [f"fell back to `{kind}`" for kind in ours["fallbacks"]]
+    return [f"{ours['tokens_per_s']:,.0f}", f"{ours['mfu']:.1%}", f"{ours['peak_gib']:.1f}", ", ".join(comparisons)]
+
+
+def _setting(results: Mapping[str, Any]) -> str:
+    versions = ", ".join(f"{name} {number}" for name, number in results["versions"].items())
+    return f"Measured on {results['device']}, with {versions}."
