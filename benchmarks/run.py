@@ -101,9 +101,12 @@ def summarise(
 
 def measure(cfg: Config, folder: Path, device: torch.device) -> dict[str, Any]:
     """Each program's figures, and `problems`: why a baseline has none that count."""
-    deadline, baselines, problems = time.monotonic() + 60 * cfg.minutes, list(cfg.baselines), {}
+    deadline, baselines = time.monotonic() + 60 * cfg.minutes, list(cfg.baselines)
+    problems: dict[str, str] = {}
     programs = RECIPES[cfg.recipe].prepare(cfg.size, folder, device)
     programs = programs._replace(flags=[*programs.flags, "--precision", cfg.precision])
+    if cfg.size == "tiny":  # workers would take the model's cores unseen; without them, loading counts as waiting
+        programs = programs._replace(flags=[*programs.flags, "--num-workers", 0])
     needs_liger = cfg.size in ("full", "skewed") and cfg.recipe != "grpo_audio"
     if needs_liger and importlib.util.find_spec("liger_kernel") is None:
         problems = {name: "needs liger-kernel" for name in ("stock", "compiled") if name in baselines}

@@ -37,4 +37,5 @@ class TargetLogProbs(nn.Module):
                 log_probs.append(self(*inputs))
             else:
                 log_probs.append(checkpoint(self, *inputs, use_reentrant=False, preserve_rng_state=False))
-        return torch.cat(log_probs)[:count]
+        # A copy, since FSDP warns of a view: changing one in place would skip its backward hook.
+        return torch.cat(log_probs)[:count].clone()

@@ -1,7 +1,7 @@
 """AdamW, its schedule, and gradient clipping over sharded parameters."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -96,9 +96,9 @@ def clip_gradients(model: nn.Module, max_norm: float) -> GradientNorms:
     return norms
 
 
-def _norms(tensors: list[Tensor]) -> Sequence[Tensor]:
+def _norms(tensors: list[Tensor]) -> list[Tensor]:
     if not tensors[0].is_cpu:
-        return torch._foreach_norm(tensors, 2)
+        return list(torch._foreach_norm(tensors, 2))
     # The CPU adds a float32 norm up one number at a time, which loses digits on a large tensor. So it takes
     # the norm of each row, and only those go on in float64: a float64 copy of every gradient would be slow.
     return [torch.linalg.vector_norm(tensor, dim=-1).double().norm() for tensor in tensors]

@@ -96,7 +96,7 @@ def reshard(model: nn.Module) -> None:
         unit.reshard()
 
 
-def _units(model: nn.Module) -> list[FSDPModule] | list[WorkingWeights]:
+def _units(model: nn.Module) -> list[FSDPModule | WorkingWeights]:
     if "working_weights" in vars(model):
         return [vars(model)["working_weights"]]
     return [module for module in model.modules() if isinstance(module, FSDPModule)]

@@ -21,6 +21,7 @@ def recorded(run):
 def test_each_is_said_once_and_recorded(tmp_path):
     output = CASES["grpo_audio"](tmp_path).run(tmp_path / "run", "--train-iters", 2, processes=2).output
     assert output.count("note: attention takes one SDPA call") == output.count("note: decoding runs eagerly") == 1
+    assert "Warning" not in output  # FSDP warns of a model that returns a view
     assert recorded(tmp_path / "run") == {
         "eager_decoding": "the device is cpu",
         "sdpa": "that kernel needs CUDA, and the device is cpu",
@@ -37,7 +38,7 @@ def _loop_over_experts_on_rank_one():
 def test_another_ranks_is_reported_and_outlasts_a_resume(tmp_path):
     job, run = CASES["ming"](tmp_path), tmp_path / "run"
     output = job.run(run, "--stop-after", 1, processes=2, probe=_loop_over_experts_on_rank_one).output
-    assert output.count("note: the experts run in a loop") == 1
+    assert output.count("note: the experts run in a loop") == 1 and "Warning" not in output
     assert "the experts run in a loop" not in job.run(run, "--stop-after", 2).output
     assert recorded(run)["looped_experts"] == "rank 1 must"
 
