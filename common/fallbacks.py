@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 
+import torch
 from tqdm import tqdm
 
 SLOWER_WAYS = {
@@ -13,14 +14,22 @@ SLOWER_WAYS = {
 }
 
 taken: dict[str, str] = {}  # for each kind, why
+_announced: set[str] = set()
 
 
 def note(kind: str, reason: str) -> None:
-    if kind in taken:
-        return
-    taken[kind] = reason
-    if os.environ.get("RANK", "0") == "0":
-        tqdm.write(f"note: {SLOWER_WAYS[kind]}, because {reason}.", file=sys.stderr)  # a tool's result is on stdout
+    """On a CPU only a training run announces it, with its metrics. A tool's output stays free of it."""
+    if kind not in taken:
+        taken[kind] = reason
+        if torch.accelerator.current_accelerator(check_available=True) is not None:
+            announce()
+
+
+def announce() -> None:
+    for kind, reason in taken.items():
+        if kind not in _announced and os.environ.get("RANK", "0") == "0":
+            tqdm.write(f"note: {SLOWER_WAYS[kind]}, because {reason}.", file=sys.stderr)  # a tool's result is on stdout
+        _announced.add(kind)
 
 
 def note_all(reasons: Mapping[str, str]) -> None:

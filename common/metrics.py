@@ -97,6 +97,7 @@ class Metrics:
 
     def _record_fallbacks(self) -> None:
         if len(fallbacks.taken) > self.recorded_fallbacks:
+            fallbacks.announce()
             record_fallbacks(self.folder)
             self.recorded_fallbacks = len(fallbacks.taken)
 

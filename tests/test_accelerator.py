@@ -143,8 +143,9 @@ def test_steps_save_and_resume(device, recipe, tmp_path):
     start(job.script, *flags, "--stop-after", 2)
     assert "Resuming after step 2" in start(job.script, *flags).output
 
+    rounding = 0.02 if recipe == "video_reward" else 0.01  # its loss is a mean over a few pairs, not many tokens
     for found, expected in zip(metrics(tmp_path / "run"), metrics(tmp_path / "cpu"), strict=True):
-        assert found["loss"] == approx(expected["loss"], rel=0.01, abs=0.003)
+        assert found["loss"] == approx(expected["loss"], rel=rounding, abs=0.003)
         assert found["grad_norm"] == approx(expected["grad_norm"], rel=0.1)  # bf16 flips some routing
     # The first step's rate and gradient are the same on both sides, and Adam's first moment holds that gradient.
     found, expected = (gradients_by_kind(checkpoint_tensors(tmp_path / run, 1)) for run in ("run", "cpu"))

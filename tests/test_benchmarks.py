@@ -70,10 +70,9 @@ def test_the_projections_count_is_what_fsdp_communicates(tmp_path):
 @pytest.mark.long
 def test_the_projection_command():
     output = python("-m", "benchmarks.projection", "--recipes", "onegen", "--lora-ranks", 0).output
-    alone, on_eight, _ = map(int, re.search(r"8,000 \| (\d+), (\d+), (\d+)", output).groups())
-    assert alone - on_eight == approx(
-        6.738e9 * 16 * 7 / 8 / 2**30, abs=1.5
-    )  # Llama-2-7B's weights, gradients and moments
+    _, on_eight, on_64 = map(int, re.search(r"8,000 \| (\d+), (\d+), (\d+)", output).groups())
+    state_gib = 6.738e9 * 16 / 2**30  # Llama-2-7B's weights, gradients and moments
+    assert on_eight - on_64 == approx(state_gib / 8 - state_gib / 64, abs=1)
 
 
 def test_the_plain_generation_loop_draws_the_same_pictures():

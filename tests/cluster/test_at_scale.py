@@ -38,7 +38,8 @@ def test_a_scan_resumes_and_serves_a_later_job_until_a_file_changes(own_job, tmp
     next(tmp_path.glob("cache/*/3.json")).unlink()  # as if the scan had been killed
     own_job.media[9].write_bytes(own_job.media[0].read_bytes())
     assert files_opened("again", processes=3) == [0, 1, 2, 3, 6, 7, 8, 9]
-    assert files_opened("check", "--check") == [0, 6, 7, 8, 9]  # it shows sample 0, and trusts only its own kind
+    # It trusts only a scan that decoded the media. Sample 0 is both the one that it shows and its heaviest pass.
+    assert files_opened("check", "--check", "--global-batch-size", 1) == [0, 6, 7, 8, 9]
 
 
 @pytest.mark.any_recipe
