@@ -75,6 +75,7 @@ class _CountedGraph(fx.Interpreter):
         input_storages = [weakref.ref(one.untyped_storage()) if isinstance(one, Tensor) else None for one in inputs]
         before, earlier_peak, tracker.peak = tracker.alive, tracker.peak, tracker.alive
         outputs = list(self.boxed_run(inputs))
+        self.env.clear()  # the interpreter would keep the outputs alive
         self.results[sizes] = tracker.peak - before, _layouts(outputs, [one and one() for one in input_storages])
         tracker.peak = max(tracker.peak, earlier_peak)
         return outputs

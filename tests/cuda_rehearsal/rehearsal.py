@@ -82,8 +82,9 @@ def _check_every_length(first_calls):
                     output = getattr(block, "in_chunks", block)(*new_args, **new_kwargs)
                     output = output[0] if isinstance(output, tuple) else output
                     if output.requires_grad:
-                        inputs = [one for one in (new_args[0], *block.parameters()) if one.requires_grad]
-                        torch.autograd.grad(output, inputs, torch.empty_like(output))
+                        tensors = [one for one in (*new_args, *block.parameters()) if isinstance(one, torch.Tensor)]
+                        inputs = [one for one in tensors if one.requires_grad]
+                        torch.autograd.grad(output, inputs, torch.empty_like(output), allow_unused=True)
             except RuntimeError as error:
                 if "fail_on_recompile" not in str(error):
                     raise
