@@ -76,9 +76,9 @@ def main(cfg: Config, world: World) -> None:
     for name, parameter in model.named_parameters():
         if name.startswith(("model.vision_model.", "model.connector.", "model.visual.")):
             parameter.requires_grad_(False)
-            parameter.data = parameter.data.to(dtype)
-    if connector := getattr(model.model, "connector", None):  # SmolVLM does not cast to its embeddings' type itself
-        connector.register_forward_hook(lambda module, inputs, output: output.float())
+            # SmolVLM takes this first weight's type for its word embeddings' too, which are float32.
+            if "patch_embedding" not in name:
+                parameter.data = parameter.data.to(dtype)
 
     is_on_gpu = world.device.type == "cuda"
     samples_per_pass = cfg.micro_batch_size or cfg.global_batch_size

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from common.attention import packed_attention
+from common.cpu_products import lacks_bf16_instructions
 
 CPU_ROWS_AT_ONCE = 1024
+_FUSED_TYPES = [torch.float32] if lacks_bf16_instructions(torch.device("cpu")) else [torch.float32, torch.bfloat16]
 
 
 class PackedLayer(nn.Module):
@@ -27,11 +29,27 @@ class PackedLayer(nn.Module):
         x = x + attention.out_proj(attended.flatten(2))
         if x.is_cpu and not torch.compiler.is_compiling():
             # malloc takes a tensor of over 32 MiB from the system each time, and touching new pages is slow.
-            return torch.cat([self._add_mlp(rows) for rows in x.split(CPU_ROWS_AT_ONCE, dim=1)], dim=1)
+            add_mlp = self._add_fused_mlp if self._can_fuse_mlp(x) else self._add_mlp
+            return torch.cat([add_mlp(rows) for rows in x.split(CPU_ROWS_AT_ONCE, dim=1)], dim=1)
         return self._add_mlp(x)
 
     def _add_mlp(self, x: Tensor) -> Tensor:
         return x + self.mlp(self.layer_norm2(x))
+
+    def _can_fuse_mlp(self, x: Tensor) -> bool:
+        """oneDNN's fused kernels have no backward pass, so they are for a frozen tower."""
+        tensors = (x, *self.parameters())
+        needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        is_plain = type(self.mlp.fc1) is type(self.mlp.fc2) is nn.Linear  # and not wrapped by LoRA
+        is_plain &= self.mlp.config.hidden_act == "gelu_pytorch_tanh"
+        has_kernel = torch.backends.mkldnn.is_available() and x.dtype in _FUSED_TYPES
+        return is_plain and has_kernel and not needs_gradient
+
+    def _add_fused_mlp(self, x: Tensor) -> Tensor:
+        """The kernels that Inductor would choose. On its own, this GELU takes half as long as the product before it."""
+        fused_linear, first, second = torch.ops.mkldnn._linear_pointwise, self.mlp.fc1, self.mlp.fc2
+        inner = fused_linear(self.layer_norm2(x), first.weight, first.bias, "gelu", [], "tanh")
+        return fused_linear.binary(inner, x, second.weight, second.bias, "add")
 
 
 def use_packed_path(tower: Any) -> Any:

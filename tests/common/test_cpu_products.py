@@ -3,7 +3,9 @@ import copy
 import pytest
 import torch
 from torch import nn
+from transformers.models.smolvlm.modeling_smolvlm import SmolVLMVisionConfig, SmolVLMVisionTransformer
 
+from common import smolvlm_tower
 from common.cpu_products import multiply_in_float32
 
 
@@ -22,3 +24,18 @@ def test_the_results_are_exact_ones_rounded_once(bias, trains):
     for found, expected in zip(*results, strict=True):
         assert found.dtype == torch.bfloat16
         torch.testing.assert_close(found.double(), expected, rtol=2**-8, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_frozen_smolvlm_tower_fuses_its_mlp_and_equals_the_stock_one(dtype, monkeypatch):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
+    config = SmolVLMVisionConfig(**sizes, image_size=32, patch_size=8, initializer_range=0.2)
+    torch.manual_seed(0)
+    tower, tiles = SmolVLMVisionTransformer(config).requires_grad_(False), torch.randn(3, 3, 32, 32)
+    expected = tower(tiles).last_hidden_state
+    smolvlm_tower.use_packed_path(tower).to(dtype)
+    monkeypatch.setattr(smolvlm_tower, "CPU_ROWS_AT_ONCE", 20)
+    if dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        monkeypatch.setattr(smolvlm_tower.PackedLayer, "_add_mlp", None)
+    found = smolvlm_tower.encode(tower, tiles).float()
+    assert (found - expected).norm() < (1e-5 if dtype == torch.float32 else 0.05) * expected.norm()
