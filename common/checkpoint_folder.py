@@ -16,7 +16,7 @@ from common.files import flush_to_disk, write_json
 from common.text_files import read_json_object
 
 FORMAT = "plainloop-checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DATA, MODEL = "training data", "base model"  # the fingerprints that every recipe gives
 STATE = "state.json"
 

@@ -4,7 +4,7 @@ import math
 import shutil
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
@@ -19,30 +19,32 @@ from torch.distributed.checkpoint.api import CheckpointException
 from common.checkpoint_folder import Checkpoint, best_of, commit, hidden_name, merit, prune, survey
 from common.errors import UserError, list_problems
 from common.faults import TooManyBadSamples
-from common.files import flush_to_disk
+from common.files import flush_to_disk, write_bytes
 from common.job import record_progress
 from common.room import can_save_in_background
 from common.run import Run
+from common.saved_state import MAIN_OPTIMIZER
+from common.script_state import MOMENTS as MOMENTS  # a released name
+from common.script_state import STATE_FILE, ScriptState
 from common.sharding import reshard
 from common.world import HOST_TIMEOUT
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 READ_BYTES = 2**30
 
 
 class Checkpoints:
-    """Entering restores the run's starting checkpoint, if any; leaving waits for the last save."""
+    """Entering restores the run's starting checkpoint, if any; leaving waits for the last save.
 
-    def __init__(self, run: Run, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    `more_state` is whatever else must survive a resume, by name: a second optimizer, a dict of tensors such as
+    an EMA, or any object with `state_dict` and `load_state_dict`.
+    """
+
+    def __init__(self, run: Run, model: nn.Module, optimizer: torch.optim.Optimizer, **more_state: Any) -> None:
         self.run, self.cfg, self.world, self.model, self.optimizer = run, run.cfg, run.world, model, optimizer
         self.folder = run.folder / "checkpoints"
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        step_device = self.world.device if optimizer.defaults["fused"] else "cpu"
-        for parameter in self.trained.values():  # AdamW would make these in its first step, too late to load into
-            moments = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
-            optimizer.state[parameter] = {"step": torch.zeros((), device=step_device), **moments}
-
-        self.in_background = can_save_in_background(list(self.trained.values()), self.world)
+        self.script_state = ScriptState({MAIN_OPTIMIZER: optimizer, **more_state}, model, self.world)
+        self.in_background: bool | None = None  # known at the first save, when the optimizer has made its state
         # On a group that training also uses, the background thread's collectives would cross the loop's.
         self.group: Any = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
         self.thread = ThreadPoolExecutor(1)
@@ -83,23 +85,24 @@ class Checkpoints:
         self.wait()  # one save in flight, so one copy in host memory
         reshard(self.model)
         partial = self.world.on_main(lambda: hidden_name(self.folder, step))
-        adam_steps = torch.stack([self.optimizer.state[p]["step"] for p in self.trained.values()]).int().tolist()
         state = self.run.state_after(step) | {
             "scores": {key: score for key, score in scores.items() if math.isfinite(score)},
-            "trained": {
-                name: {"shape": list(parameter.shape), "adam_steps": count}
-                for (name, parameter), count in zip(self.trained.items(), adam_steps, strict=True)
-            },
+            "trained": {name: {"shape": list(parameter.shape)} for name, parameter in self.trained.items()},
         }
+        sharded_state, state_file = self.script_state.to_save()
+        tensors = self._weights(self.trained) | sharded_state
+        if self.in_background is None:
+            self.in_background = can_save_in_background(list(tensors.values()), self.world, bytes_per_number=4)
         # With one file a rank, a blocking save too would collect all its tensors in host memory.
         is_copied = self.in_background or self.world.device.type == "cpu"
         writer = dcp.FileSystemWriter(partial, single_file_per_rank=is_copied)
-        tensors = self._tensors(list(self.trained))
         if self.in_background:
             writing: Any = dcp.async_save(tensors, storage_writer=writer, process_group=self.group)
-            self.in_flight = self.thread.submit(self._complete, writing.result, partial, state)
+            self.in_flight = self.thread.submit(self._complete, writing.result, partial, state, state_file)
         else:
-            self._complete(lambda: dcp.save(tensors, storage_writer=writer, process_group=self.group), partial, state)
+            self._complete(
+                lambda: dcp.save(tensors, storage_writer=writer, process_group=self.group), partial, state, state_file
+            )
         self.best_merit = max(self.best_merit, merit(scores, self.cfg.keep_best))
         self.last_save, self.saved_step = time.monotonic(), step
         self.blocked_seconds += self.last_save - started
@@ -115,7 +118,7 @@ class Checkpoints:
         return {"save_s": seconds}
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Parameters that train now but did not then keep their loaded weights and fresh moments."""
+        """Parameters that train now but did not then keep their loaded weights, and get a fresh optimizer state."""
         saved = checkpoint.state["trained"]
         shapes = {name: list(parameter.shape) for name, parameter in self.trained.items()}
         if strays := [name for name, about in saved.items() if shapes.get(name) != about["shape"]]:
@@ -124,15 +127,16 @@ class Checkpoints:
             )
             raise UserError(list_problems(heading, strays))
         reshard(self.model)
-        _load(self._tensors(list(saved)), checkpoint, process_group=self.group)
-        for name, about in saved.items():
-            self.optimizer.state[self.trained[name]]["step"].fill_(about["adam_steps"])
 
-    def _tensors(self, names: list[str]) -> dict[str, Tensor]:
-        tensors = {f"weight/{name}": self.trained[name].detach() for name in names}
-        return tensors | {f"{m}/{name}": self.optimizer.state[self.trained[name]][m] for name in names for m in MOMENTS}
+        def load_with_the_weights(sharded_state: dict[str, Tensor]) -> None:
+            _load(self._weights(saved) | sharded_state, checkpoint, process_group=self.group)
 
-    def _complete(self, write: Callable[[], Any], partial: Path, state: dict[str, Any]) -> None:
+        self.script_state.restore(checkpoint, load_with_the_weights, is_branch=checkpoint.path.parent != self.folder)
+
+    def _weights(self, names: Iterable[str]) -> dict[str, Tensor]:
+        return {f"weight/{name}": self.trained[name].detach() for name in names}
+
+    def _complete(self, write: Callable[[], Any], partial: Path, state: dict[str, Any], state_file: bytes) -> None:
         try:
             write()
         except CheckpointException as error:  # raised on every rank, whichever one failed
@@ -145,6 +149,7 @@ class Checkpoints:
             ) from None
         if self.world.is_main:
             flush_to_disk(self.run.folder / "metrics.jsonl")  # a resumed run counts on these rows
+            write_bytes(partial / STATE_FILE, state_file)
             commit(partial, state)
             record_progress()
             prune(self.folder, self.cfg.keep_last, self.cfg.keep_best)

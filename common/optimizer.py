@@ -51,9 +51,13 @@ def rate_factor(cfg: CommonFlags, step: int, total_steps: int) -> float:
 
 
 def set_rates(optimizer: torch.optim.Optimizer, factor: float) -> dict[str, float]:
-    """Returns the rates as metrics: `lr` is the first group's, `lr/<part>` each other one's."""
-    for group in optimizer.param_groups:
-        group["lr"] = group["peak_lr"] * factor
+    """Returns the rates as metrics: `lr` is the first group's, `lr/<part>` each other one's.
+
+    In an optimizer that `build_optimizer` did not make, a group's peak rate is the one that it was given.
+    """
+    for number, group in enumerate(optimizer.param_groups):
+        group.setdefault("part", f"group_{number}")
+        group["lr"] = group.setdefault("peak_lr", group["lr"]) * factor
     first, *others = optimizer.param_groups
     return {"lr": first["lr"]} | {
         f"lr/{group['part']}": group["lr"] for group in others if group["part"] != first["part"]

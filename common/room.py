@@ -42,11 +42,13 @@ def check_disk(run: Run, model: nn.Module, source: Weights) -> None:
         world.print(f"warning: {sizes} A long run will need {most / GIB:.3g}; see --keep-last.")
 
 
-def can_save_in_background(trained: Sequence[Tensor], world: World) -> bool:
+def can_save_in_background(
+    trained: Sequence[Tensor], world: World, bytes_per_number: int = CHECKPOINT_BYTES_PER_WEIGHT
+) -> bool:
     """A background save works from a copy of every rank's slices in host memory. A collective."""
     if world.device.type == "npu":  # torch_npu does not list async_save as supported
         return False
-    needed = CHECKPOINT_BYTES_PER_WEIGHT * sum(local_rows(p)[0].numel() for p in trained) * world.local_size
+    needed = bytes_per_number * sum(local_rows(p)[0].numel() for p in trained) * world.local_size
     world.barrier()  # so that what the other ranks have allocated shows
     if world.sum(needed > 0.7 * available_host_memory()):  # the rest is for loaders and, on CPU, gradients
         world.print(f"warning: a node lacks {needed / GIB:.3g} GiB of spare memory, so training pauses for each save.")
