@@ -162,6 +162,7 @@ def train(
             optimizer.zero_grad()
 
             row |= {"grad_norm": grad_norms.total, **used_rates, "targets": all_targets}
+            row["bad_samples"] = len(train_data.bad.problems)
             row |= timer.measure(
                 tokens=sum(sum(batch.lengths) for batch in micro_batches),
                 flops=sum(model.count_flops(batch) for batch in micro_batches),

@@ -191,6 +191,7 @@ def train(cfg: Config, run: Run, model: OneGen, train_data: Queries, val_data: Q
             optimizer.zero_grad()
 
             row |= {"grad_norm": grad_norms.total, **used_rates, "targets": targets, "anchors": anchors}
+            row["bad_samples"] = len(train_data.bad.problems)
             row |= timer.measure(
                 tokens=sum(sum(batch.lengths) for batch in micro_batches),
                 flops=sum(model.count_flops(batch) for batch in micro_batches),

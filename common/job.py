@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -32,6 +32,7 @@ OUT_OF_MEMORY = (
 _FIRST_PARENT = os.getppid()
 _job_is_over = threading.Event()
 scratch_folders: list[Path] = []  # a rank that another's error ends never leaves its `with` blocks
+on_failure: list[Callable[[], None]] = []  # for the same reason, what must be closed before the process exits
 
 
 class Meeting(NamedTuple):
@@ -119,6 +120,9 @@ def _fail(message: str) -> NoReturn:
             time.sleep(0.05)
     except dist.DistError:
         _print_failure(message)
+    for close in on_failure:
+        with suppress(Exception):  # the first error has been reported, and the exit must follow
+            close()
     for worker in multiprocessing.active_children():
         worker.kill()
     for folder in scratch_folders:

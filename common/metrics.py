@@ -16,6 +16,7 @@ from tqdm import tqdm
 from common import fallbacks
 from common.files import write_text
 from common.flags import CommonFlags
+from common.job import on_failure
 from common.progress import is_terminal, say
 from common.run_folder import record_fallbacks
 from common.world import World
@@ -79,6 +80,7 @@ class Metrics:
 
             name, flags = folder.resolve().name, dataclasses.asdict(cfg)
             self.wandb = wandb.init(dir=folder, name=name, id=run_id, resume="allow", config=flags)
+        on_failure.append(lambda: self._close_trackers(has_failed=True))
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         if not self.is_main:
@@ -116,13 +118,21 @@ class Metrics:
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
-        if self.tensorboard:
-            self.tensorboard.close()
-        if self.wandb:
-            self.wandb.finish()
+        self._close_trackers(has_failed=False)
         if self.is_main:
             self._record_fallbacks()
             plot_curves(self.folder)
+
+    def _close_trackers(self, has_failed: bool) -> None:
+        """Both buffer what they are given, and would lose the last steps."""
+        tensorboard, wandb = self.tensorboard, self.wandb
+        self.tensorboard = self.wandb = None
+        if tensorboard:
+            tensorboard.close()
+        if wandb and has_failed:
+            wandb.finish(exit_code=1)
+        elif wandb:
+            wandb.finish()
 
 
 def plot_curves(folder: Path) -> None:

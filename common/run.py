@@ -17,7 +17,15 @@ from common.job import record_outcome, scratch_folders
 from common.loader import Samples
 from common.lock import lock_folder, require_shared
 from common.order import SampleOrder, count_steps, make_order
-from common.run_folder import check_save_folder, describe_run, earlier_flags, has_finished, mark_finished, record_run
+from common.run_folder import (
+    check_save_folder,
+    describe_run,
+    earlier_flags,
+    flag_defaults,
+    has_finished,
+    mark_finished,
+    record_run,
+)
 from common.stopping import Interruption
 from common.world import World
 
@@ -131,7 +139,7 @@ def open_run(cfg: CommonFlags, world: World, data: Samples, fingerprints: Mappin
     fingerprints = {**fingerprints, "number of samples that fit": str(len(data.lengths))}
     record = world.on_main(lambda: describe_run(cfg, fingerprints))
     world.on_main(lambda: lock_folder(cfg.save))
-    if world.on_main(lambda: has_finished(cfg.save, record, cfg.leave_results_alone)):
+    if world.on_main(lambda: has_finished(cfg.save, record, cfg.leave_results_alone, flag_defaults(cfg))):
         world.print(f"The run in {cfg.save} has already finished. Nothing was changed.")
         return None
     require_shared(cfg.save, world)

@@ -19,11 +19,11 @@ from common import fallbacks
 from common.errors import UserError, list_problems
 from common.files import file_fingerprint, make_folder, write_json
 from common.flags import CommonFlags, flag_name
+from common.script_files import PACKAGES, PROJECT, named_by_flags
 from common.text_files import read_json_object
 
 FORMAT = "plainloop-run"
 FORMAT_VERSION = 1
-PROJECT = Path(__file__).resolve().parent.parent
 LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "peft", "pillow", "numpy")
 
 # A run's own files, as opposed to its model's. They are left behind when the model is loaded.
@@ -96,8 +96,23 @@ def earlier_flags(folder: Path) -> dict[str, Any] | None:
     return earlier.get("flags") if has_begun or earlier.get("finished") else None
 
 
-def has_finished(folder: Path, record: Mapping[str, Any], free_flags: frozenset[str]) -> bool:
-    """Refuses a job that is not the folder's own run. A longer run is the same one, and has not finished."""
+def flag_defaults(cfg: CommonFlags) -> dict[str, Any]:
+    """As run.json would hold them."""
+    defaults = {}
+    for field in dataclasses.fields(cfg):
+        defaults[field.name] = (
+            field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        )
+    return json.loads(json.dumps(defaults, default=str))
+
+
+def has_finished(
+    folder: Path, record: Mapping[str, Any], free_flags: frozenset[str], defaults: Mapping[str, Any] | None = None
+) -> bool:
+    """Refuses a job that is not the folder's own run. A longer run is the same one, and has not finished.
+
+    A flag that the script has gained since the run began counts as having had its value in `defaults`.
+    """
     if not is_run_folder(folder):
         return False
     earlier = read_json_object(folder / "run.json")
@@ -115,6 +130,7 @@ def has_finished(folder: Path, record: Mapping[str, Any], free_flags: frozenset[
         for name, value in was.items()
         if name not in free_flags and now.get(name, value) != value
     ]
+    changes += _added_or_removed_flags(earlier, record, free_flags, defaults or {})
     fingerprints = earlier["fingerprints"].items()
     changes += [
         f"the {name} differs" for name, value in fingerprints if record["fingerprints"].get(name, value) != value
@@ -129,6 +145,24 @@ def has_finished(folder: Path, record: Mapping[str, Any], free_flags: frozenset[
     if is_longer:
         print(f"note: {flag_name(unit)} grows from {old_length} to {length}; the schedule stretches.", flush=True)
     return earlier["finished"] and not is_longer
+
+
+def _added_or_removed_flags(
+    earlier: Mapping[str, Any], record: Mapping[str, Any], free_flags: frozenset[str], defaults: Mapping[str, Any]
+) -> list[str]:
+    was, now, changes = earlier["flags"], record["flags"], []
+    for name in sorted(defaults.keys() - was.keys() - free_flags):
+        is_filled_in = defaults[name] is None and not _is_given(name, record)  # by `validate`, so it is the default
+        if now[name] != defaults[name] and not is_filled_in:
+            changes.append(f"{flag_name(name)} is new, so it was {defaults[name]}, and is now {now[name]}")
+    for name in sorted(was.keys() - now.keys() - free_flags):
+        if _is_given(name, earlier):
+            changes.append(f"{flag_name(name)} was {was[name]}, and this script has no such flag")
+    return changes
+
+
+def _is_given(name: str, record: Mapping[str, Any]) -> bool:
+    return any(word.partition("=")[0].replace("_", "-") == flag_name(name) for word in record["command"])
 
 
 def record_run(folder: Path, record: dict[str, Any], steps_done: int) -> dict[str, Any]:
@@ -175,18 +209,22 @@ def _length(flags: Mapping[str, Any]) -> tuple[str, float]:
 
 
 def _project_files() -> dict[Path, bytes]:
-    """The script and the project files it imported, since people edit both."""
+    """The script, the project files it imported and the code that its flags name, since people edit them all."""
     script = Path(sys.argv[0]).resolve()
     files = {Path(script.name): script} if script.is_file() else {}
     for name, module in list(sys.modules.items()):
         package, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
-        is_ours = package in ("common", "recipes")
+        is_ours = package in PACKAGES
         root, own = PROJECT if is_ours else script.parent, f"{script.parent}/{package}"
         if not isinstance(file, str) or not (is_ours or (root.name != "site-packages" and file.startswith(own))):
             continue
         path = Path(file).resolve() if is_ours else Path(file)
         if path.suffix == ".py" and (path.is_relative_to(root / package) or path == root / f"{package}.py"):
             files[path.relative_to(root)] = path
+    for path in named_by_flags:
+        if path not in files.values():
+            is_name_taken = Path(path.name) in files
+            files[Path(path.parent.name, path.name) if is_name_taken else Path(path.name)] = path
     return {relative: path.read_bytes() for relative, path in files.items() if path.is_file()}
 
 

@@ -13,6 +13,7 @@ from common.errors import UserError
 from common.files import digest, file_fingerprint, file_stamp, write_text
 from common.flags import CommonFlags
 from common.progress import progress
+from common.script_files import script_fingerprint
 from common.workers import in_workers
 from common.world import World
 
@@ -37,10 +38,11 @@ def scan(
 ) -> Scanned:
     """`measure` of every record, as JSON values, on every rank. A UserError marks its record as bad. A collective.
 
-    `key` holds all that the results depend on, media aside: a piece is redone when the size or
+    `key` holds all that the results depend on, script and media aside: a piece is redone when the size or
     time of one of its files changes. A `thorough` scan, which decodes, serves a quick one too.
     """
-    folder, roots = cache_root(cfg) / digest(key), digest([Path.cwd(), path, cfg.data_dir])
+    folder = cache_root(cfg) / digest([key, script_fingerprint(cfg)])
+    roots = digest([Path.cwd(), path, cfg.data_dir])
 
     def scan_piece(piece: int) -> tuple[dict[str, Any], str | None]:
         records = range(piece * RECORDS_PER_PIECE, min((piece + 1) * RECORDS_PER_PIECE, count))

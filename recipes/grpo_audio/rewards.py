@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UserError
+from common.script_files import named_by_flags
 from recipes.grpo_audio.questions import Question
 
 BLOCK = r"(?:(?!</?(?:think|answer)>).)*"  # text without any of the four tags
@@ -89,6 +90,8 @@ def _users_reward(module: str, name: str) -> Reward:
         raise UserError(f"--reward cannot import {module}: {error}") from None
     if not callable(function := names.get(name)):
         raise UserError(f"--reward: {module} has no function {name}.")
+    if names.get("__file__"):
+        named_by_flags.append(Path(names["__file__"]).resolve())
 
     def reward(text: str, question: Question) -> float:
         value = function(text, question.record | {"dataset_name": question.kind, "solution": question.solution})
