@@ -26,28 +26,28 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from common.checkpoint_folder import DATA, MODEL
-from common.checkpoints import Checkpoints
+from common.checkpointing.checkpoint_folder import DATA, MODEL
+from common.checkpointing.checkpoints import Checkpoints
+from common.checkpointing.export import export_on_main
+from common.checkpointing.free_space import check_disk
+from common.checkpointing.run import Run, checked_save_folder, open_run, settle_batch_size
 from common.command_line import parse_flags
-from common.describing import describe_plan, describe_training
+from common.data.loader import to_device
+from common.distributed.job import errors_end_the_job
+from common.distributed.stopping import StopRequests
+from common.distributed.world import World, join_world
 from common.errors import UserError
-from common.export import export_on_main
-from common.hub import find_folder_once
-from common.job import errors_end_the_job
-from common.loader import to_device
-from common.lora import initialise_lora
-from common.memory import report_peak
-from common.metrics import Metrics
-from common.model_folder import ModelFolder
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.profiling import profiled
-from common.rehearsal import report_rehearsal
-from common.room import check_disk
-from common.run import Run, checked_save_folder, open_run, settle_batch_size
-from common.speed import StepTimer
-from common.stopping import StopRequests
-from common.weights import match_layout
-from common.world import World, join_world
+from common.pretrained.hub import find_folder_once
+from common.pretrained.lora import initialise_lora
+from common.pretrained.model_folder import ModelFolder
+from common.pretrained.weights import match_layout
+from common.reporting.dry_run import report_rehearsal
+from common.reporting.memory import report_peak
+from common.reporting.metrics import Metrics
+from common.reporting.profiling import profiled
+from common.reporting.speed import StepTimer
+from common.reporting.summaries import describe_plan, describe_training
 from recipes.grpo_audio import demo
 from recipes.grpo_audio.batch import Batch, Continuation, Family, plan_batches
 from recipes.grpo_audio.completions import CompletionLog, Group, Replay

@@ -25,32 +25,32 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from common.checkpoint_folder import DATA, MODEL
-from common.checkpoints import Checkpoints
+from common.checkpointing.checkpoint_folder import DATA, MODEL
+from common.checkpointing.checkpoints import Checkpoints
+from common.checkpointing.export import export_on_main, write_export
+from common.checkpointing.free_space import check_disk
+from common.checkpointing.run import Run, checked_save_folder, open_run
 from common.command_line import parse_flags
-from common.describing import describe_plan, describe_training
+from common.data.heaviest import heaviest_batches
+from common.data.loader import to_device, training_batches, validation_batches
+from common.distributed.job import errors_end_the_job
+from common.distributed.sharding import distribute
+from common.distributed.stopping import StopRequests
+from common.distributed.tuning import tune_blocks
+from common.distributed.world import World, join_world
 from common.errors import UserError
-from common.export import export_on_main, write_export
 from common.flags import CommonFlags
-from common.heaviest import heaviest_batches
-from common.hub import find_folder_once
-from common.job import errors_end_the_job
-from common.loader import to_device, training_batches, validation_batches
-from common.lora import initialise_lora
-from common.memory import report_peak
-from common.metrics import Metrics
-from common.model_folder import ModelFolder
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.profiling import profiled
-from common.rehearsal import report_rehearsal
-from common.room import check_disk
-from common.run import Run, checked_save_folder, open_run
-from common.sharding import distribute
-from common.speed import StepTimer
-from common.stopping import StopRequests
-from common.tuning import tune_blocks
-from common.weights import load_weights, match_layout
-from common.world import World, join_world
+from common.pretrained.hub import find_folder_once
+from common.pretrained.lora import initialise_lora
+from common.pretrained.model_folder import ModelFolder
+from common.pretrained.weights import load_weights, match_layout
+from common.reporting.dry_run import report_rehearsal
+from common.reporting.memory import report_peak
+from common.reporting.metrics import Metrics
+from common.reporting.profiling import profiled
+from common.reporting.speed import StepTimer
+from common.reporting.summaries import describe_plan, describe_training
 from recipes.ming import demo
 from recipes.ming.batch import Batch
 from recipes.ming.data import ChatData, open_data

@@ -10,7 +10,7 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from benchmarks.harness import Programs
-from common.hub import find_folder
+from common.pretrained.hub import find_folder
 
 SMOLVLM = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 WORDS = ("red", "green", "small", "round", "cat", "boat", "tree", "lamp")  # one token each

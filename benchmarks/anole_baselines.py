@@ -20,11 +20,11 @@ from transformers.models.chameleon import modeling_chameleon
 
 from benchmarks.harness import time_baseline
 from common.command_line import parse_flags
+from common.data.loader import to_device
+from common.distributed.sharding import allocate, parameters_on_meta
+from common.distributed.world import World, join_world
 from common.flags import compute_dtype
-from common.hub import find_folder
-from common.loader import to_device
-from common.sharding import allocate, parameters_on_meta
-from common.world import World, join_world
+from common.pretrained.hub import find_folder
 from recipes.anole.data import TokenData
 from recipes.anole.layouts import open_source
 from recipes.anole.rows import Batch, RowMaker

@@ -16,10 +16,10 @@ from transformers import ChameleonForConditionalGeneration
 
 from benchmarks.anole import WORKLOADS
 from common.command_line import parse_flags
+from common.distributed.world import pick_device
 from common.errors import UserError, exit_on_user_error
 from common.flags import compute_dtype
-from common.speed import wait_for
-from common.world import pick_device
+from common.reporting.speed import wait_for
 from recipes.anole.generate import load_model
 from recipes.anole.generation import Generator, Sampling, guide
 from recipes.anole.layouts import open_source

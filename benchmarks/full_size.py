@@ -12,9 +12,9 @@ from torch import Tensor
 from transformers import LlamaConfig, PreTrainedModel
 
 from benchmarks import grpo_audio, ming, video_reward
+from common.distributed.world import World
 from common.flags import CommonFlags
-from common.model_folder import ModelFolder, TensorSpec, create_shards
-from common.world import World
+from common.pretrained.model_folder import ModelFolder, TensorSpec, create_shards
 from recipes.anole import rows as anole_rows
 from recipes.anole.model import Anole
 from recipes.anole.random_model import blank_source

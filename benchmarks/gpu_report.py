@@ -20,9 +20,9 @@ from xml.etree import ElementTree
 from benchmarks.harness import ROOT
 from benchmarks.report_table import BENCHMARKS, format_table
 from common.command_line import parse_flags
+from common.distributed.world import pick_device
 from common.errors import UserError, exit_on_user_error
 from common.files import write_json, write_text
-from common.world import pick_device
 
 Stage = Literal["tests", "ming", "trl", "anole", "onegen", "video_reward", "grpo_audio", "decoding"]
 # Most valuable first. When several stages run, each has these minutes and whatever earlier ones have left.

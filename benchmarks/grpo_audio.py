@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Programs
-from common.speed import wait_for
+from common.reporting.speed import wait_for
 from recipes.grpo_audio.audio import RATE
 from recipes.grpo_audio.questions import ENDINGS, SPOKEN
 from recipes.grpo_audio.random_model import random_model, write_wav

@@ -17,13 +17,13 @@ from torch import nn
 from transformers import Qwen2AudioForConditionalGeneration
 
 from common.command_line import parse_flags
+from common.data.records import read_records
+from common.distributed.world import World, join_world
 from common.flags import compute_dtype
-from common.hub import find_folder
-from common.lora import add_lora, initialise_lora
-from common.metrics import Metrics
-from common.records import read_records
-from common.speed import StepTimer
-from common.world import World, join_world
+from common.pretrained.hub import find_folder
+from common.pretrained.lora import add_lora, initialise_lora
+from common.reporting.metrics import Metrics
+from common.reporting.speed import StepTimer
 from recipes.grpo_audio.audio import RATE, read_audio
 from recipes.grpo_audio.completions import FILE
 from recipes.grpo_audio.prompts import PromptMaker

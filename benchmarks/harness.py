@@ -15,11 +15,11 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from common.distributed.world import World
 from common.flags import CommonFlags, compute_dtype
-from common.metrics import Metrics, read_metrics
-from common.profiling import TRACED_STEPS, WARM_UP_STEPS
-from common.speed import StepTimer
-from common.world import World
+from common.reporting.metrics import Metrics, read_metrics
+from common.reporting.profiling import TRACED_STEPS, WARM_UP_STEPS
+from common.reporting.speed import StepTimer
 
 ROOT = Path(__file__).parent.parent
 LR = 5e-6

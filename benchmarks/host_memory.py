@@ -17,14 +17,14 @@ from typing import Any
 
 import torch
 
-import common.export
-import common.weights
+import common.checkpointing.export
+import common.pretrained.weights
 from benchmarks.harness import ROOT
 from benchmarks.ming import WORKLOADS, write_workload
-from common.checkpoints import Checkpoints
+from common.checkpointing.checkpoints import Checkpoints
 from common.command_line import parse_flags
 from common.files import write_json
-from common.speed import peak_memory_gib
+from common.reporting.speed import peak_memory_gib
 from recipes.ming.random_model import write_random_weights
 
 # 1.04 billion parameters: 2.1 GB in bf16.
@@ -58,10 +58,10 @@ def measure_rank(log: Path) -> None:
 
         setattr(owner, name, watched)
 
-    watch(common.weights, "load_weights", "load")
+    watch(common.pretrained.weights, "load_weights", "load")
     watch(Checkpoints, "save", "save")
     watch(Checkpoints, "restore", "resume")
-    watch(common.export, "export_model", "export")
+    watch(common.checkpointing.export, "export_model", "export")
     sys.argv = [str(ROOT / "train_ming_fsdp.py"), *sys.argv[3:]]
     runpy.run_path(sys.argv[0], run_name="__main__")
 

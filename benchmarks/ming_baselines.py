@@ -23,15 +23,15 @@ from transformers import Qwen2MoeConfig, Qwen2MoeModel
 from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeMLP
 
 from benchmarks.harness import time_baseline
-from common.attention import PACKED_ATTENTION
 from common.command_line import parse_flags
+from common.data.loader import to_device
+from common.data.packing import plan_passes
+from common.distributed.attention import PACKED_ATTENTION
+from common.distributed.sharding import allocate, parameters_on_meta
+from common.distributed.world import World, join_world
 from common.flags import compute_dtype
-from common.hub import find_folder
-from common.loader import to_device
-from common.model_folder import ModelFolder
-from common.packing import plan_passes
-from common.sharding import allocate, parameters_on_meta
-from common.world import World, join_world
+from common.pretrained.hub import find_folder
+from common.pretrained.model_folder import ModelFolder
 from recipes.ming.batch import Batch
 from recipes.ming.data import ChatData
 from recipes.ming.families.ming_chat import MingChat

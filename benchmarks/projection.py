@@ -18,10 +18,10 @@ from torch import nn
 
 from benchmarks.full_size import JOBS, Job, first_output
 from common.command_line import parse_flags
+from common.distributed.world import join_world
 from common.flags import CommonFlags
-from common.memory import GPUS_PER_NODE, count_weights, project_peak
-from common.meta_pass import activation_bytes
-from common.world import join_world
+from common.reporting.activation_memory import activation_bytes
+from common.reporting.memory import GPUS_PER_NODE, count_weights, project_peak
 
 PEAK_FLOPS = 989e12
 

@@ -16,9 +16,9 @@ from torch import nn
 
 from benchmarks.grpo_audio import QWEN2_AUDIO_7B
 from benchmarks.video_reward import QWEN2_VL_2B
+from common.distributed.sharding import parameters_on_meta
 from common.files import write_json
-from common.model_folder import ModelFolder, TensorSpec, create_shards, write_tensor
-from common.sharding import parameters_on_meta
+from common.pretrained.model_folder import ModelFolder, TensorSpec, create_shards, write_tensor
 from recipes.anole.model import Anole
 from recipes.anole.random_model import blank_source
 from recipes.anole.source import QK_NORM

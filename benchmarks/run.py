@@ -24,12 +24,12 @@ from benchmarks import against_trl, anole, grpo_audio, ming, onegen, video_rewar
 from benchmarks.harness import Steps, run_programs
 from benchmarks.traces import summarise_trace
 from common.command_line import parse_flags
+from common.data.text_files import read_json_object
+from common.distributed.world import pick_device
 from common.errors import UserError, exit_on_user_error
 from common.files import write_json
 from common.flags import Precision, compute_dtype
-from common.speed import peak_flops, wait_for
-from common.text_files import read_json_object
-from common.world import pick_device
+from common.reporting.speed import peak_flops, wait_for
 
 RECIPES: dict[str, Any] = {
     one.__name__.rpartition(".")[2]: one for one in (ming, anole, onegen, video_reward, grpo_audio)

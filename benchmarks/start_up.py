@@ -17,7 +17,7 @@ import tyro
 from benchmarks.harness import time_and_memory
 from benchmarks.run import RECIPES
 from common.command_line import parse_flags
-from common.records import read_records
+from common.data.records import read_records
 
 
 @dataclass

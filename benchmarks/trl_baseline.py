@@ -15,12 +15,12 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCall
 from trl import SFTConfig, SFTTrainer
 
 from common.command_line import parse_flags
+from common.data.records import read_records
+from common.distributed.world import World, join_world
 from common.flags import compute_dtype
-from common.hub import find_folder
-from common.metrics import Metrics
-from common.records import read_records
-from common.speed import StepTimer
-from common.world import World, join_world
+from common.pretrained.hub import find_folder
+from common.reporting.metrics import Metrics
+from common.reporting.speed import StepTimer
 from train_ming_fsdp import Config
 
 

@@ -18,14 +18,14 @@ from torch import Tensor, nn
 from transformers import Qwen2VLModel
 
 from benchmarks.harness import time_baseline
-from common.attention import PACKED_ATTENTION
 from common.command_line import parse_flags
+from common.data.loader import to_device
+from common.distributed.attention import PACKED_ATTENTION
+from common.distributed.sharding import allocate, parameters_on_meta
+from common.distributed.world import World, join_world
 from common.flags import compute_dtype
-from common.hub import find_folder
-from common.loader import to_device
-from common.lora import add_lora, initialise_lora, is_lora_weight, name_without_lora
-from common.sharding import allocate, parameters_on_meta
-from common.world import World, join_world
+from common.pretrained.hub import find_folder
+from common.pretrained.lora import add_lora, initialise_lora, is_lora_weight, name_without_lora
 from recipes.video_reward.backbones import PIXELS
 from recipes.video_reward.clips import Clips
 from recipes.video_reward.data import Batch, open_data

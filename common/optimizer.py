@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from common.distributed.sharding import local_rows
 from common.flags import CommonFlags
-from common.new_tokens import NEW_ROWS
-from common.sharding import local_rows
+from common.pretrained.new_tokens import NEW_ROWS
 
 
 def build_optimizer(

@@ -90,9 +90,9 @@ def _run_rank(rank, size, port, log, script, args, probe, nodes):
     torch.accelerator.current_accelerator = lambda check_available=False: None
     torch.set_num_threads(1)
     if probe is not draw_curves:  # a third of a tiny run's time
-        sys.modules["common.metrics"].plot_curves = lambda folder: None
+        sys.modules["common.reporting.metrics"].plot_curves = lambda folder: None
     if probe is not project_memory:  # tracing the blocks would be most of a tiny --check
-        sys.modules["common.memory"].report_peak = lambda *args, **kwargs: None
+        sys.modules["common.reporting.memory"].report_peak = lambda *args, **kwargs: None
     if probe:
         probe()
     sys.argv = [str(ROOT / script), *args]

@@ -13,14 +13,14 @@ import pytest
 import torch
 from pytest import approx
 
-from common import fallbacks
-from common.attention import SharedKeys, packed_attention, sample_boundaries
-from common.split_attention import split_attention, split_mask
+from common.distributed import fallbacks
+from common.distributed.attention import SharedKeys, packed_attention, sample_boundaries
 from recipes.anole.generate import load_model
 from recipes.anole.generation import Generator, Sampling
 from recipes.anole.layouts import open_source
 from recipes.anole.rows import Row, RowMaker
 from recipes.ming.experts import routed_experts
+from recipes.shared.split_attention import split_attention, split_mask
 from tests.anole.helpers import HUB
 from tests.cases import CASES
 from tests.cluster.helpers import checkpoint_tensors
@@ -194,7 +194,7 @@ def twice(model, *arguments):
     device = model.lm_head.weight.device
     kept.extend(torch.full([size], torch.nan, device=device) for size in (2**n for n in range(6, 18)) for _ in range(8))
     with_graphs = roll_out(model, *arguments)
-    with patch("common.decoding.run_and_capture", lambda work: (work(), work)[1]):
+    with patch("recipes.shared.decoding.run_and_capture", lambda work: (work(), work)[1]):
         print("graphs agree with eager:", with_graphs == roll_out(model, *arguments), flush=True)
     return with_graphs
 

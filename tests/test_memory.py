@@ -8,7 +8,7 @@ import torch
 from pytest import approx
 
 from common.flags import CommonFlags
-from common.memory import project_peak
+from common.reporting.memory import project_peak
 from tests.cases import CASES
 from tests.launcher import ROOT, launch, project_memory
 

@@ -5,13 +5,13 @@ from functools import partial
 from itertools import groupby
 from pathlib import Path
 
-from common.describing import describe_lengths
+from common.data.faults import BadSamples
+from common.data.records import IndexedRecords
+from common.data.scan import code_fingerprint, scan
+from common.distributed.world import World
 from common.errors import all_problems_at_once, bad_records
-from common.faults import BadSamples
 from common.flags import CommonFlags
-from common.records import IndexedRecords
-from common.scan import code_fingerprint, scan
-from common.world import World
+from common.reporting.summaries import describe_lengths
 from recipes.anole.rows import Batch, Row, RowMaker
 
 

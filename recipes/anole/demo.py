@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import ChameleonVQVAEConfig
 
-from common.describing import tool_command
+from common.checkpointing.run_folder import make_demo_folder
+from common.distributed.progress import progress
+from common.distributed.world import pick_device
 from common.files import write_json
 from common.flags import CommonFlags
-from common.progress import progress
-from common.run_folder import make_demo_folder
-from common.world import pick_device
+from common.reporting.summaries import tool_command
 from recipes.anole import shapes
 from recipes.anole.generate import load_model
 from recipes.anole.layouts import open_source

@@ -13,14 +13,14 @@ from typing import Literal
 import torch
 
 from common.command_line import parse_flags
+from common.data.media_paths import media_folders
+from common.data.records import read_records
+from common.distributed.progress import progress, say
+from common.distributed.world import pick_device
 from common.errors import UserError, exit_on_user_error
 from common.files import make_folder
 from common.flags import Precision, compute_dtype
-from common.media_paths import media_folders
-from common.progress import progress, say
-from common.records import read_records
-from common.weights import load_unsharded
-from common.world import pick_device
+from common.pretrained.weights import load_unsharded
 from recipes.anole.generation import Generator, Sampling, frame_prompt
 from recipes.anole.layouts import find_source
 from recipes.anole.model import Anole

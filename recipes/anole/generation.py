@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.attention import sample_boundaries
-from common.decoding import KeyValueCache, decode, sample
+from common.distributed.attention import sample_boundaries
 from recipes.anole.model import Anole
 from recipes.anole.source import RowFormat
 from recipes.anole.vocabulary import Vocabulary
+from recipes.shared.decoding import KeyValueCache, decode, sample
 
 
 @dataclass

@@ -5,16 +5,16 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from common.checkpointing.export import TrainedWeights, changed_keys, changed_weights, copy_companions, staged
+from common.data.text_files import read_json_object
+from common.distributed.world import World
 from common.errors import UserError
-from common.export import TrainedWeights, changed_keys, changed_weights, copy_companions, staged
-from common.export_record import read_record, write_record
 from common.files import write_json
-from common.hub import find_folder, find_folder_once
-from common.model_folder import INDEX, ModelFolder, StoredTensor, create_shards, write_tensor
-from common.text_files import read_json_object
-from common.weight_files import read_weight_file
-from common.weights import Layout
-from common.world import World
+from common.pretrained.export_record import read_record, write_record
+from common.pretrained.hub import find_folder, find_folder_once
+from common.pretrained.model_folder import INDEX, ModelFolder, StoredTensor, create_shards, write_tensor
+from common.pretrained.weight_files import read_weight_file
+from common.pretrained.weights import Layout
 from recipes.anole.meta_layout import VQGAN_SETTING_NAMES, is_meta_folder, read_meta, read_vqgan
 from recipes.anole.source import IMAGE_ROWS, QK_NORM, SHARED, VQGAN, RowFormat, Source
 from recipes.anole.vocabulary import BOS, EOS, EOT, PAD

@@ -11,10 +11,10 @@ import torch
 import yaml
 from torch import Tensor
 
+from common.data.text_files import read_json_object, read_text
 from common.errors import UserError
 from common.files import write_json
-from common.text_files import read_json_object, read_text
-from common.weight_files import read_weight_file
+from common.pretrained.weight_files import read_weight_file
 from recipes.anole.source import QK_NORM, QK_PROJECTION, SHARED, VQGAN, Source, hub_order
 from recipes.anole.vocabulary import BOS
 

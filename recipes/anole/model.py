@@ -9,16 +9,16 @@ import torch.nn.functional as F
 from torch import Size, Tensor, nn
 from transformers import ChameleonModel
 
-from common.attention import PACKED_ATTENTION
-from common.decoding import KeyValueCache
+from common.distributed.attention import PACKED_ATTENTION
+from common.distributed.sharding import fill_rows, parameters_on_meta, plain_forward
 from common.flags import CommonFlags
-from common.flops import causal_pairs, flops_per_token, matrices_of
-from common.log_probs import TargetLogProbs
-from common.lora import add_lora
-from common.sharding import fill_rows, parameters_on_meta, plain_forward
-from common.weights import Stored
+from common.pretrained.lora import add_lora
+from common.pretrained.weights import Stored
 from recipes.anole.rows import Batch
 from recipes.anole.source import IMAGE_ROWS, QK_NORM, SHARED, RowFormat, Source
+from recipes.shared.decoding import KeyValueCache
+from recipes.shared.flops import causal_pairs, flops_per_token, matrices_of
+from recipes.shared.log_probs import TargetLogProbs
 
 Mode = Literal["full", "head"]
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.attention import sample_boundaries
+from common.distributed.attention import sample_boundaries
 from common.errors import UserError
 from recipes.anole.source import RowFormat
 from recipes.anole.vocabulary import Vocabulary

@@ -6,17 +6,17 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
+from common.data.text_files import read_text
+from common.distributed.sharding import gathered
+from common.distributed.world import World
 from common.errors import UserError
 from common.flags import Precision, compute_dtype
-from common.meta_pass import GPU
-from common.sharding import gathered
-from common.split_attention import PIECE
-from common.text_files import read_text
-from common.world import World
+from common.reporting.activation_memory import GPU
 from recipes.anole.generation import Generator, Sampling, frame_prompt
 from recipes.anole.model import Anole
 from recipes.anole.source import RowFormat, Source
 from recipes.anole.vqgan import Vqgan, load_vqgan, match_vqgan
+from recipes.shared.split_attention import PIECE
 
 CAPTIONS_AT_ONCE = 8
 LABEL_HEIGHT = 28

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from common.data.limits import MOST_PARTS, require_at_most
+from common.data.media_paths import find_media
 from common.errors import UserError
-from common.limits import MOST_PARTS, require_at_most
-from common.media_paths import find_media
 from recipes.anole.vocabulary import Vocabulary
 
 Segment = str | Path  # text, or a picture's file

@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers import ChameleonConfig
 
 from common.errors import UserError
-from common.model_folder import FLOAT_TYPES, TensorSpec, as_bytes
+from common.pretrained.model_folder import FLOAT_TYPES, TensorSpec, as_bytes
 from recipes.anole.vocabulary import Vocabulary
 
 RowFormat = Literal["original", "prompt"]

@@ -18,20 +18,20 @@ import torch
 from torch import Tensor
 
 from common.command_line import parse_flags
+from common.data.limits import as_text
+from common.data.media_paths import media_folders
+from common.data.records import IndexedRecords
+from common.data.workers import in_workers
+from common.distributed.job import errors_end_the_job
+from common.distributed.progress import say
+from common.distributed.world import World, join_world
 from common.errors import MediaError, UserError, bad_records, list_problems
-from common.job import errors_end_the_job
-from common.limits import as_text
-from common.media_paths import media_folders
-from common.pieces import Pieces, require_new
-from common.progress import say
-from common.records import IndexedRecords
-from common.workers import in_workers
-from common.world import World, join_world
 from recipes.anole.layouts import find_source
 from recipes.anole.segments import Segment, parse_segments, segment_ids
 from recipes.anole.source import VQGAN
 from recipes.anole.vocabulary import Vocabulary
 from recipes.anole.vqgan import load_vqgan, read_pixels
+from recipes.shared.resumable_work import Pieces, require_new
 
 RECORDS_PER_PIECE = 256  # what an interruption can cost each rank
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from common.data.limits import as_text
 from common.errors import UserError
-from common.limits import as_text
 
 BOS, PAD, EOS, BOI, EOI, EOT = "<s>", "<pad>", "</s>", "<racm3:break>", "<eoss>", "<reserved08706>"
 DIGITS = "ABCDEFGHIJ"

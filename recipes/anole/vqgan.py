@@ -14,11 +14,11 @@ from transformers.models.chameleon.modeling_chameleon import (
     ChameleonVQVAEEncoderResnetBlock,
 )
 
+from common.distributed.sharding import allocate, parameters_on_meta
 from common.errors import MediaError, UserError
-from common.images import load_image
-from common.sharding import allocate, parameters_on_meta
-from common.weights import Layout, Stored, load_weights, match_layout
+from common.pretrained.weights import Layout, Stored, load_weights, match_layout
 from recipes.anole.source import VQGAN, Source
+from recipes.shared.images import load_image
 
 MAX_ASPECT_RATIO = 200
 

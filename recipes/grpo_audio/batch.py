@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.attention import SharedKeys, sample_boundaries
+from common.data.packing import plan_passes
+from common.distributed.attention import SharedKeys, sample_boundaries
+from common.distributed.world import World
 from common.flags import CommonFlags
-from common.packing import plan_passes
-from common.world import World
 from recipes.grpo_audio.prompts import Prompt, audio_tokens
 
 BLANK_FRAMES = 8

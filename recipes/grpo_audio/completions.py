@@ -9,9 +9,9 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from common.data.records import read_records
+from common.distributed.world import World
 from common.errors import UserError
-from common.records import read_records
-from common.world import World
 from recipes.grpo_audio.data import AudioData
 from recipes.grpo_audio.prompts import Prompt
 from recipes.grpo_audio.rewards import Rewards

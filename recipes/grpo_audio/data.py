@@ -6,14 +6,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from common.describing import describe_lengths
+from common.data.faults import BadSamples
+from common.data.media_paths import media_folders
+from common.data.scan import code_fingerprint, scan
+from common.distributed.world import World
 from common.errors import BadData, MediaError, UserError, describe_bad, group_problems
-from common.faults import BadSamples
 from common.files import digest
 from common.flags import CommonFlags
-from common.media_paths import media_folders
-from common.scan import code_fingerprint, scan
-from common.world import World
+from common.reporting.summaries import describe_lengths
 from recipes.grpo_audio.audio import RATE, read_audio, stated_length
 from recipes.grpo_audio.prompts import LONGEST, SHORTEST, Prompt, PromptMaker, length_problem, without_codec_padding
 from recipes.grpo_audio.questions import Question, parse_question

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from common.describing import tool_command
-from common.export import write_export
+from common.checkpointing.export import write_export
+from common.checkpointing.run_folder import make_demo_folder
+from common.distributed.progress import progress
+from common.distributed.world import World
 from common.files import write_json
-from common.progress import progress
-from common.run_folder import make_demo_folder
-from common.weights import match_layout
-from common.world import World
+from common.pretrained.weights import match_layout
+from common.reporting.summaries import tool_command
 from recipes.grpo_audio.audio import RATE
 from recipes.grpo_audio.batch import Continuation, Family, pack
 from recipes.grpo_audio.data import AudioData

@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from common.command_line import parse_flags
+from common.data.records import read_records
+from common.distributed.job import errors_end_the_job
+from common.distributed.world import World, join_world
 from common.errors import MediaError, UserError, list_problems
 from common.files import write_json
 from common.flags import CommonFlags, Precision, compute_dtype
-from common.hub import find_folder_once
-from common.job import errors_end_the_job
-from common.pieces import Pieces, require_new
-from common.records import read_records
-from common.world import World, join_world
+from common.pretrained.hub import find_folder_once
 from recipes.grpo_audio.data import AudioData, RowFile
 from recipes.grpo_audio.judging import is_right, summarise
 from recipes.grpo_audio.prompts import PromptMaker
@@ -28,6 +27,7 @@ from recipes.grpo_audio.rewards import answer_of
 from recipes.grpo_audio.rollouts import Sampling, roll_out
 from recipes.grpo_audio.row_files import open_records
 from recipes.grpo_audio.source import load_whole, recorded_format
+from recipes.shared.resumable_work import Pieces, require_new
 
 ROWS_PER_PIECE = 64  # what an interruption can cost each rank
 

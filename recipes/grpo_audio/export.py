@@ -8,15 +8,15 @@ from pathlib import Path
 
 import tyro
 
-from common.checkpoint_folder import open_checkpoint
-from common.checkpoints import read_weights
+from common.checkpointing.checkpoint_folder import open_checkpoint
+from common.checkpointing.checkpoints import read_weights
+from common.checkpointing.export import check_export_folder
 from common.command_line import parse_flags
 from common.errors import exit_on_user_error
-from common.export import check_export_folder
-from common.hub import find_folder
-from common.lora import lora_flags
-from common.model_folder import ModelFolder
-from common.weights import match_layout
+from common.pretrained.hub import find_folder
+from common.pretrained.lora import lora_flags
+from common.pretrained.model_folder import ModelFolder
+from common.pretrained.weights import match_layout
 from recipes.grpo_audio.flags import AudioFlags
 from recipes.grpo_audio.model import AudioLM
 from recipes.grpo_audio.source import export_audio_model

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Iterable
 
+from common.distributed.world import World
 from common.flags import compute_dtype
-from common.meta_pass import GPU
-from common.split_attention import PIECE
-from common.world import World
+from common.reporting.activation_memory import GPU
 from recipes.grpo_audio.batch import Batch, Continuation, Family, plan_batches
 from recipes.grpo_audio.data import AudioData
 from recipes.grpo_audio.flags import AudioFlags
 from recipes.grpo_audio.model import AudioLM
 from recipes.grpo_audio.steps import Epoch
+from recipes.shared.split_attention import PIECE
 
 
 def heaviest_batches(model: AudioLM, epoch: Epoch, cfg: AudioFlags, world: World) -> list[Batch]:

@@ -9,17 +9,17 @@ import torch.nn.functional as F
 from torch import Size, Tensor, nn
 from transformers import AutoConfig, AutoModel
 
-from common.attention import PACKED_ATTENTION, packed_attention
-from common.decoding import KeyValueCache
+from common.distributed.attention import PACKED_ATTENTION, packed_attention
+from common.distributed.sharding import parameters_on_meta, plain_forward
 from common.errors import UserError
 from common.flags import CommonFlags
-from common.flops import flops_per_token, matrices_of
-from common.log_probs import TargetLogProbs
-from common.lora import add_lora
-from common.model_folder import ModelFolder
-from common.sharding import parameters_on_meta, plain_forward
-from common.weights import Stored
+from common.pretrained.lora import add_lora
+from common.pretrained.model_folder import ModelFolder
+from common.pretrained.weights import Stored
 from recipes.grpo_audio.batch import Batch
+from recipes.shared.decoding import KeyValueCache
+from recipes.shared.flops import flops_per_token, matrices_of
+from recipes.shared.log_probs import TargetLogProbs
 
 PARTS = {"model.audio_tower.": "encoder", "model.multi_modal_projector.": "projector"}  # the rest is the decoder
 POSITION_TABLE = "model.audio_tower.embed_positions.weight"  # sines, which transformers 5 makes trainable

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import Qwen2AudioProcessor
 
 from common.errors import MediaError, UserError
-from common.vocabulary import Vocabulary
+from common.pretrained.vocabulary import Vocabulary
 from recipes.grpo_audio.audio import LONGEST_DECODED_SECONDS, RATE, read_audio
 from recipes.grpo_audio.questions import Question
 

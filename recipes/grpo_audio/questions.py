@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from common.data.limits import as_text
+from common.data.media_paths import find_media
 from common.errors import UserError
-from common.limits import as_text
-from common.media_paths import find_media
 from recipes.grpo_audio.audio import RATES, Audio, Samples
 
 RewardFormat = Literal["cot", "plain"]

@@ -14,9 +14,9 @@ from transformers import (
     WhisperFeatureExtractor,
 )
 
-from common.tiny_tokenizer import train_byte_level
 from recipes.grpo_audio.audio import RATE
 from recipes.grpo_audio.prompts import AUDIO_TOKEN
+from recipes.shared.tiny_tokenizer import train_byte_level
 
 SPECIAL_TOKENS = ["<|im_end|>", "<|im_start|>", AUDIO_TOKEN, "<|audio_bos|>", "<|audio_eos|>"]
 CHAT_TEMPLATE = (

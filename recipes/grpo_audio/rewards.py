@@ -10,8 +10,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from common.data.script_files import named_by_flags
 from common.errors import UserError
-from common.script_files import named_by_flags
 from recipes.grpo_audio.questions import Question
 
 BLOCK = r"(?:(?!</?(?:think|answer)>).)*"  # text without any of the four tags

@@ -8,12 +8,12 @@ import torch
 from numpy.random import RandomState
 from torch import Tensor
 
-from common.decoding import KeyValueCache, decode, sample
-from common.loader import to_device
-from common.sharding import gathered
+from common.data.loader import to_device
+from common.distributed.sharding import gathered
 from recipes.grpo_audio.batch import Family, pack
 from recipes.grpo_audio.model import AudioLM
 from recipes.grpo_audio.prompts import Prompt, PromptMaker
+from recipes.shared.decoding import KeyValueCache, decode, sample
 
 SOURCES = ("task", "safety", "original", "validation")
 

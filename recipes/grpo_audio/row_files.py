@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+from common.data.records import IndexedRecords
+from common.distributed.world import World
 from common.errors import BadData, UserError
 from common.files import digest, file_fingerprint
-from common.records import IndexedRecords
-from common.world import World
 
 
 class DatasetRecords:

@@ -4,16 +4,16 @@ from pathlib import Path
 
 import torch
 
+from common.checkpointing.export import TrainedWeights, write_export
+from common.distributed.sharding import distribute, plain_forward, shard
+from common.distributed.tuning import should_compile, tune_blocks
+from common.distributed.world import World
 from common.errors import UserError
-from common.export import TrainedWeights, write_export
-from common.export_record import read_record
 from common.flags import CommonFlags
-from common.hub import find_folder_once
-from common.model_folder import ModelFolder
-from common.sharding import distribute, plain_forward, shard
-from common.tuning import should_compile, tune_blocks
-from common.weights import Layout, load_unsharded, load_weights, match_layout
-from common.world import World
+from common.pretrained.export_record import read_record
+from common.pretrained.hub import find_folder_once
+from common.pretrained.model_folder import ModelFolder
+from common.pretrained.weights import Layout, load_unsharded, load_weights, match_layout
 from recipes.grpo_audio.flags import AudioFlags
 from recipes.grpo_audio.model import AudioLM
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from numpy.random import RandomState
 
+from common.checkpointing.run import Run
+from common.data.faults import BadSamples
+from common.data.loader import training_batches
+from common.distributed.world import World
 from common.errors import BadData, UserError, all_problems_at_once
-from common.faults import BadSamples
-from common.loader import training_batches
-from common.run import Run
-from common.world import World
 from recipes.grpo_audio.completions import Replay
 from recipes.grpo_audio.data import AudioData, RowFile
 from recipes.grpo_audio.flags import AudioFlags

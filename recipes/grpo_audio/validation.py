@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from common.loader import to_device, validation_batches
-from common.world import World
+from common.data.loader import to_device, validation_batches
+from common.distributed.world import World
 from recipes.grpo_audio.batch import Continuation, Family, plan_batches
 from recipes.grpo_audio.data import AudioData
 from recipes.grpo_audio.flags import AudioFlags

@@ -12,18 +12,18 @@ import tyro
 from torch import Tensor
 
 from common.command_line import parse_flags
-from common.decoding import KeyValueCache, decode
+from common.data.loader import to_device
+from common.distributed.world import pick_device
 from common.errors import UserError, exit_on_user_error
 from common.flags import Precision, compute_dtype
-from common.hub import find_folder
-from common.loader import to_device
-from common.model_folder import ModelFolder
-from common.weights import load_unsharded
-from common.world import pick_device
+from common.pretrained.hub import find_folder
+from common.pretrained.model_folder import ModelFolder
+from common.pretrained.weights import load_unsharded
 from recipes.ming.batch import pack
 from recipes.ming.chat import Sample
 from recipes.ming.conversation import IMAGE_MARK, Conversation, parse_conversation
 from recipes.ming.families import build_model
+from recipes.shared.decoding import KeyValueCache, decode
 
 
 @dataclass

@@ -6,10 +6,10 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from common.attention import sample_boundaries
+from common.distributed.attention import sample_boundaries
 from common.errors import UserError
-from common.images import load_image
 from recipes.ming.chat import ChatFormat, Sample, TowerInputs
+from recipes.shared.images import load_image
 
 
 class Batch(NamedTuple):

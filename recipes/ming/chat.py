@@ -15,9 +15,9 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from common.errors import UserError
-from common.images import image_size
-from common.qwen_tower import TowerInputs
 from recipes.ming.conversation import IMAGE_MARK, Conversation, Turn
+from recipes.shared.images import image_size
+from recipes.shared.qwen_tower import TowerInputs
 
 # A Unicode non-character. Text is tokenised in pieces, cut here, so that a special token's
 # spelling in a user's text stays text.

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from common.data.limits import MOST_PARTS, MOST_TEXT_CHARACTERS, as_text, require_at_most
+from common.data.media_paths import find_media
 from common.errors import UserError
-from common.limits import MOST_PARTS, MOST_TEXT_CHARACTERS, as_text, require_at_most
-from common.media_paths import find_media
 
 IMAGE_MARK = "<image>"
 ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 
 from PIL.Image import Image
 
-from common.describing import describe_lengths
+from common.data.faults import BadSamples
+from common.data.media_paths import media_folders
+from common.data.records import IndexedRecords
+from common.data.scan import code_fingerprint, scan
+from common.distributed.world import World
 from common.errors import BadData, MediaError, all_problems_at_once, bad_records, list_problems
-from common.faults import BadSamples
 from common.flags import CommonFlags
-from common.images import load_image
-from common.media_paths import media_folders
-from common.records import IndexedRecords
-from common.scan import code_fingerprint, scan
-from common.world import World
+from common.reporting.summaries import describe_lengths
 from recipes.ming.batch import Batch, pack
 from recipes.ming.chat import ChatFormat, Sample
 from recipes.ming.conversation import parse_conversation
+from recipes.shared.images import load_image
 
 
 class Measured(NamedTuple):

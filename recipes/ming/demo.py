@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from PIL import Image, ImageDraw
 
-from common.describing import tool_command
+from common.checkpointing.run_folder import make_demo_folder
+from common.data.records import read_records
 from common.files import write_json
 from common.flags import CommonFlags
-from common.records import read_records
-from common.run_folder import make_demo_folder
+from common.reporting.summaries import tool_command
 from recipes.ming.ask import Answerer
 from recipes.ming.conversation import parse_conversation
 from recipes.ming.random_model import train_tokenizer, write_random_weights, write_settings

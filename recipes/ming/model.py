@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Size, Tensor, nn
 
-from common.decoding import KeyValueCache
 from common.flags import CommonFlags
-from common.log_probs import TargetLogProbs
-from common.lora import add_lora, name_without_lora
-from common.weights import Stored
+from common.pretrained.lora import add_lora, name_without_lora
+from common.pretrained.weights import Stored
 from recipes.ming.batch import Batch
 from recipes.ming.chat import TowerInputs
+from recipes.shared.decoding import KeyValueCache
+from recipes.shared.log_probs import TargetLogProbs
 
 
 class Prediction(NamedTuple):

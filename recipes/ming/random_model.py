@@ -11,10 +11,10 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from common.files import write_json
-from common.model_folder import INDEX, ModelFolder
-from common.tiny_tokenizer import train_byte_level
+from common.pretrained.model_folder import INDEX, ModelFolder
 from recipes.ming.families import build_model
 from recipes.ming.families.ming_chat import CONTROL_TOKENS, ROLE_NAMES
+from recipes.shared.tiny_tokenizer import train_byte_level
 
 SHARD_BYTES = 2**31
 

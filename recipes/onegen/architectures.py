@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from common.errors import UserError
-from common.model_folder import ModelFolder
+from common.pretrained.model_folder import ModelFolder
 from recipes.onegen.batch import pack
 from recipes.onegen.model import OneGen
 from recipes.onegen.rows import Row

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.attention import sample_boundaries
+from common.distributed.attention import sample_boundaries
 from recipes.onegen.rows import Row, unsupervised_row
 
 FILLER = unsupervised_row([0, 0], [])  # for a rank without rows, which must still make the pass

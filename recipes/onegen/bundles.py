@@ -14,10 +14,10 @@ import torch
 from numpy.random import RandomState
 from torch import Tensor
 
-from common.order import count_steps, make_order
-from common.packing import plan_passes
-from common.workers import in_workers
-from common.world import World
+from common.data.order import count_steps, make_order
+from common.data.packing import plan_passes
+from common.data.workers import in_workers
+from common.distributed.world import World
 from recipes.onegen.batch import Batch, pack, padded
 from recipes.onegen.flags import DataFlags
 from recipes.onegen.queries import Queries

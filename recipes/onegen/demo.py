@@ -9,11 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from common.describing import tool_command
+from common.checkpointing.run_folder import make_demo_folder
+from common.distributed.world import World
 from common.files import write_json
-from common.run_folder import make_demo_folder
-from common.tiny_tokenizer import train_byte_level
-from common.world import World
+from common.reporting.summaries import tool_command
 from recipes.onegen.ask import answer
 from recipes.onegen.flags import DataFlags
 from recipes.onegen.queries import Queries
@@ -22,6 +21,7 @@ from recipes.onegen.recall import retrieval_scores
 from recipes.onegen.search import Index, ensure_index
 from recipes.onegen.source import Source
 from recipes.onegen.trained import TrainedModel
+from recipes.shared.tiny_tokenizer import train_byte_level
 
 Flags = TypeVar("Flags", bound=DataFlags)
 

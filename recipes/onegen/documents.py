@@ -5,11 +5,11 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from common.data.faults import BadSamples
+from common.data.records import IndexedRecords
+from common.distributed.world import World
 from common.errors import BadData, UserError
-from common.faults import BadSamples
 from common.flags import CommonFlags
-from common.records import IndexedRecords
-from common.world import World
 from recipes.onegen.batch import Batch, pack_all_markers
 from recipes.onegen.rows import Row, RowMaker
 from recipes.onegen.scanning import describe, refusal, scan_conversations

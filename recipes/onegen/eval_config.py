@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
+from common.data.settings import Settings
+from common.distributed.world import World, pick_device
 from common.errors import UserError
-from common.hub import find_folder, find_folder_once
-from common.settings import Settings
-from common.world import World, pick_device
+from common.pretrained.hub import find_folder, find_folder_once
 from recipes.onegen.rows import split_template
 from recipes.onegen.source import Source
 from recipes.onegen.templators import NAMES

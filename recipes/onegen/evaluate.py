@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from common.command_line import parse_flags
+from common.data.records import as_object, read_records
+from common.distributed.job import errors_end_the_job
+from common.distributed.world import World, join_world
 from common.errors import UserError
 from common.files import file_fingerprint, write_json
-from common.job import errors_end_the_job
-from common.pieces import Pieces, require_new
-from common.records import as_object, read_records
-from common.world import World, join_world
 from recipes.onegen.eval_config import EvalConfig
 from recipes.onegen.linking import LinkingTask
 from recipes.onegen.multi_hop import MultiHopTask
 from recipes.onegen.self_rag import SelfRagFlags, SelfRagTask
 from recipes.onegen.tool_flags import ModelFlags
+from recipes.shared.resumable_work import Pieces, require_new
 
 Task = LinkingTask | MultiHopTask | SelfRagTask
 RECORDS_PER_PIECE = 32  # what an interruption can cost each rank

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.command_line import parse_flags
+from common.distributed.job import errors_end_the_job
+from common.distributed.world import World, join_world
 from common.flags import CommonFlags
-from common.job import errors_end_the_job
-from common.world import World, join_world
 from recipes.onegen.documents import Documents
 from recipes.onegen.search import ensure_index
 from recipes.onegen.tool_flags import ModelFlags

@@ -3,10 +3,10 @@
 from functools import partial
 from pathlib import Path
 
+from common.distributed.world import World
 from common.errors import UserError, all_problems_at_once
-from common.hub import download_once, find_folder_once
-from common.vocabulary import Vocabulary
-from common.world import World
+from common.pretrained.hub import download_once, find_folder_once
+from common.pretrained.vocabulary import Vocabulary
 from recipes.onegen.documents import Documents
 from recipes.onegen.flags import DataFlags, row_formats
 from recipes.onegen.queries import Queries

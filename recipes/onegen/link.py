@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.command_line import parse_flags
+from common.distributed.job import errors_end_the_job
+from common.distributed.world import World, join_world
 from common.errors import UserError
-from common.job import errors_end_the_job
-from common.world import World, join_world
 from recipes.onegen.eval_config import EvalConfig, Prompting
 from recipes.onegen.linking import Linker, open_entities
 from recipes.onegen.rows import split_template

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from common.distributed.world import World
 from common.errors import UserError
 from common.flags import CommonFlags
-from common.world import World
 from recipes.onegen.answer_metrics import linking_metrics
 from recipes.onegen.documents import Documents
 from recipes.onegen.eval_config import EvalConfig, Prompting

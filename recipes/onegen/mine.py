@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from common.command_line import parse_flags
+from common.distributed.job import errors_end_the_job
+from common.distributed.world import World, join_world
 from common.errors import UserError
 from common.flags import CommonFlags
-from common.job import errors_end_the_job
-from common.pieces import Pieces, require_new
-from common.world import World, join_world
 from recipes.onegen.documents import Documents
 from recipes.onegen.queries import Queries, answers_of
 from recipes.onegen.search import Hit, Index, ensure_index
 from recipes.onegen.tool_flags import ModelFlags
+from recipes.shared.resumable_work import Pieces, require_new
 
 RECORDS_PER_PIECE = 128
 

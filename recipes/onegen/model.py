@@ -9,16 +9,16 @@ import torch.nn.functional as F
 from torch import Size, Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from common.attention import PACKED_ATTENTION
-from common.decoding import KeyValueCache
+from common.distributed.attention import PACKED_ATTENTION
+from common.distributed.sharding import parameters_on_meta
 from common.flags import CommonFlags
-from common.flops import causal_pairs, flops_per_token, matrices_of
-from common.log_probs import TargetLogProbs
-from common.lora import add_lora
-from common.new_tokens import CHOSEN, NEW_ROWS, NewRows
-from common.sharding import parameters_on_meta
-from common.weights import Stored
+from common.pretrained.lora import add_lora
+from common.pretrained.new_tokens import CHOSEN, NEW_ROWS, NewRows
+from common.pretrained.weights import Stored
 from recipes.onegen.batch import Batch
+from recipes.shared.decoding import KeyValueCache
+from recipes.shared.flops import causal_pairs, flops_per_token, matrices_of
+from recipes.shared.log_probs import TargetLogProbs
 
 
 class OneGen(nn.Module):

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from common.data.records import read_records
 from common.errors import UserError
-from common.records import read_records
 from recipes.onegen.answer_metrics import exact_match_and_f1
 from recipes.onegen.eval_config import EvalConfig
 from recipes.onegen.rows import Row, unsupervised_row

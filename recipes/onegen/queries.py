@@ -4,11 +4,11 @@ from array import array
 from pathlib import Path
 from typing import Any
 
+from common.data.faults import BadSamples
+from common.data.records import IndexedRecords
+from common.distributed.world import World
 from common.errors import BadData, UserError
-from common.faults import BadSamples
 from common.flags import CommonFlags
-from common.records import IndexedRecords
-from common.world import World
 from recipes.onegen.documents import Documents
 from recipes.onegen.rows import Row, RowMaker
 from recipes.onegen.sampling import Query

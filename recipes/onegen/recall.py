@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.data.loader import to_device, validation_batches
+from common.distributed.world import World
 from common.flags import CommonFlags
-from common.loader import to_device, validation_batches
-from common.world import World
 from recipes.onegen.batch import Batch, pack_all_markers
 from recipes.onegen.documents import Documents
 from recipes.onegen.model import OneGen

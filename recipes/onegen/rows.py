@@ -8,7 +8,7 @@ from string import Formatter
 import numpy as np
 
 from common.errors import UserError
-from common.vocabulary import Vocabulary
+from common.pretrained.vocabulary import Vocabulary
 from recipes.onegen.templators import Conversation, find_templator
 
 

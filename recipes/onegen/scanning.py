@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from common.describing import describe_lengths
+from common.data.records import IndexedRecords
+from common.data.scan import Scanned, code_fingerprint, scan
+from common.distributed.world import World
 from common.errors import BadData, bad_records
 from common.flags import CommonFlags
-from common.records import IndexedRecords
-from common.scan import Scanned, code_fingerprint, scan
-from common.world import World
+from common.reporting.summaries import describe_lengths
 from recipes.onegen.rows import RowMaker
 
 REMARKS = {

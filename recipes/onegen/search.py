@@ -14,12 +14,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save, save_file
 from torch import Tensor
 
+from common.distributed.world import World
 from common.errors import UserError
-from common.pieces import Pieces
-from common.world import World
 from recipes.onegen.documents import Documents
 from recipes.onegen.templators import parse_conversation
 from recipes.onegen.trained import TrainedModel
+from recipes.shared.resumable_work import Pieces
 
 FORMAT, FORMAT_VERSION = "plainloop-onegen-index", 1
 DOCUMENTS_PER_PIECE = 2048  # what an interruption can cost each rank

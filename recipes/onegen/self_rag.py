@@ -10,8 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from common.data.loader import to_device
 from common.errors import UserError
-from common.loader import to_device
 from recipes.onegen.batch import pack_all_markers
 from recipes.onegen.rows import Row, split_template, unsupervised_row
 from recipes.onegen.trained import TrainedModel

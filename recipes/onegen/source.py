@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common.checkpointing.export import TrainedWeights, copy_companions, staged, write_resized
 from common.errors import UserError
-from common.export import TrainedWeights, copy_companions, staged, write_resized
-from common.export_record import write_record
 from common.files import write_json
-from common.model_folder import INDEX, ModelFolder
-from common.new_tokens import ResizedTables
-from common.vocabulary import Vocabulary
-from common.weights import Layout
+from common.pretrained.export_record import write_record
+from common.pretrained.model_folder import INDEX, ModelFolder
+from common.pretrained.new_tokens import ResizedTables
+from common.pretrained.vocabulary import Vocabulary
+from common.pretrained.weights import Layout
 from recipes.onegen.architectures import read_sizes, stock_class
 from recipes.onegen.flags import row_formats
 from recipes.onegen.model import OneGen

@@ -7,8 +7,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from common.data.limits import MOST_PARTS, MOST_TEXT_CHARACTERS, as_text, require_at_most
 from common.errors import UserError
-from common.limits import MOST_PARTS, MOST_TEXT_CHARACTERS, as_text, require_at_most
 
 CHAT = "ChatTemplator"  # the tokenizer's own chat template
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from common.distributed.world import World, pick_device
 from common.errors import UserError
 from common.flags import UNSET, NeededText, Precision, compute_dtype
-from common.hub import find_folder, find_folder_once
-from common.world import World, pick_device
+from common.pretrained.hub import find_folder, find_folder_once
 from recipes.onegen.source import Source
 from recipes.onegen.trained import TrainedModel
 

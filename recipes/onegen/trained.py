@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.data.loader import to_device
+from common.data.packing import plan_passes
 from common.errors import UserError
-from common.export_record import RECORD, read_record
-from common.loader import to_device
-from common.packing import plan_passes
-from common.weights import load_unsharded
+from common.pretrained.export_record import RECORD, read_record
+from common.pretrained.weights import load_unsharded
 from recipes.onegen.batch import pack_all_markers
 from recipes.onegen.flags import row_formats
 from recipes.onegen.model import OneGen

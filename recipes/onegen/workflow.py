@@ -4,10 +4,10 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
+from common.checkpointing.run_folder import earlier_flags
+from common.data.settings import Settings
 from common.errors import UserError
 from common.flags import notify
-from common.run_folder import earlier_flags
-from common.settings import Settings
 from recipes.onegen.templators import NAMES
 
 # Keys of transformers' TrainingArguments: our flag, and its type.

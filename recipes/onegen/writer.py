@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from numpy.random import RandomState
 from torch import Tensor
 
-from common.decoding import KeyValueCache, decode, sample
-from common.loader import to_device
+from common.data.loader import to_device
 from recipes.onegen.batch import pack
 from recipes.onegen.rows import unsupervised_row
 from recipes.onegen.trained import TrainedModel
+from recipes.shared.decoding import KeyValueCache, decode, sample
 
 STRETCH = 128  # the cache grows by so many tokens at a time, since most texts end long before their limit
 

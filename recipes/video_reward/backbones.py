@@ -12,10 +12,10 @@ from num2words import num2words
 from torch import Tensor
 from transformers import AutoConfig
 
-from common import qwen_tower, smolvlm_tower
 from common.errors import UserError
-from common.model_folder import ModelFolder
-from common.qwen_tower import TowerInputs
+from common.pretrained.model_folder import ModelFolder
+from recipes.shared import qwen_tower, smolvlm_tower
+from recipes.shared.qwen_tower import TowerInputs
 from recipes.video_reward.frames import FrameRule
 
 PIXELS = "hidden_states"  # among a tower's inputs: (patches or frames, 3, ...), from 0 to 255

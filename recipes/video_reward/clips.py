@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.attention import sample_boundaries
+from common.distributed.attention import sample_boundaries
 from common.errors import MediaError, UserError
-from common.qwen_tower import TowerInputs
+from recipes.shared.qwen_tower import TowerInputs
 from recipes.video_reward.backbones import ClipShape
 from recipes.video_reward.frame_cache import FrameCache
 from recipes.video_reward.frames import resize

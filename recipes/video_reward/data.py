@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from common.describing import describe_lengths
+from common.data.faults import BadSamples
+from common.data.media_paths import find_media, media_folders
+from common.data.scan import cache_root, code_fingerprint, scan
+from common.distributed.world import World
 from common.errors import BadData, MediaError, UserError, all_problems_at_once, bad_records
-from common.faults import BadSamples
 from common.files import digest
-from common.media_paths import find_media, media_folders
-from common.scan import cache_root, code_fingerprint, scan
-from common.world import World
+from common.reporting.summaries import describe_lengths
 from recipes.video_reward.clips import ClipMaker, Clips, LoadedClip
 from recipes.video_reward.flags import RewardFlags
 from recipes.video_reward.frame_cache import FrameCache

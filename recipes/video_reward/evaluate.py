@@ -12,15 +12,15 @@ from pathlib import Path
 import numpy as np
 
 from common.command_line import parse_flags
+from common.data.media_paths import media_folders
+from common.data.records import read_records
+from common.data.scan import cache_root
+from common.distributed.job import errors_end_the_job
+from common.distributed.world import World, join_world
 from common.errors import UserError, list_problems
 from common.files import digest, write_json
 from common.flags import CommonFlags
-from common.job import errors_end_the_job
-from common.media_paths import media_folders
-from common.pieces import require_new
-from common.records import read_records
-from common.scan import cache_root
-from common.world import World, join_world
+from recipes.shared.resumable_work import require_new
 from recipes.video_reward.accuracy import accuracies
 from recipes.video_reward.pairs import OVERALL, Clip, Pair, PairFile
 from recipes.video_reward.scoring import ScoringFlags, scores_key, write_scores

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from common.attention import PACKED_ATTENTION
+from common.data.text_files import read_json_object
+from common.distributed.attention import PACKED_ATTENTION
+from common.distributed.sharding import fill_rows, parameters_on_meta
 from common.errors import UserError
 from common.flags import CommonFlags
-from common.flops import causal_pairs, flops_per_token, matrices_of
-from common.lora import add_lora, is_lora_weight, lora_flags
-from common.new_tokens import NEW_ROWS, NewRows
-from common.sharding import fill_rows, parameters_on_meta
-from common.text_files import read_json_object
+from common.pretrained.lora import add_lora, is_lora_weight, lora_flags
+from common.pretrained.new_tokens import NEW_ROWS, NewRows
+from recipes.shared.flops import causal_pairs, flops_per_token, matrices_of
 from recipes.video_reward.backbones import PIXELS
 from recipes.video_reward.clips import Clips
 from recipes.video_reward.source import Source

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForImageTextToText, PreTrainedTokenizerFast, Qwen2VLConfig
 
 from common.files import write_json
-from common.tiny_tokenizer import train_byte_level
+from recipes.shared.tiny_tokenizer import train_byte_level
 
 SPECIAL_TOKENS = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
 CHAT_TEMPLATE = (

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common.data.loader import to_device
+from common.data.packing import plan_passes
+from common.distributed.tuning import tune_blocks
+from common.distributed.world import World, pick_device
 from common.errors import UserError
 from common.flags import CommonFlags, Precision, compute_dtype, notify
-from common.hub import find_folder, find_folder_once
-from common.loader import to_device
-from common.packing import plan_passes
-from common.tuning import tune_blocks
-from common.weights import load_unsharded
-from common.world import World, pick_device
+from common.pretrained.hub import find_folder, find_folder_once
+from common.pretrained.weights import load_unsharded
 from recipes.video_reward.clips import ClipMaker, Clips
 from recipes.video_reward.model import RewardModel
 from recipes.video_reward.settings import ModelChoices, resolve

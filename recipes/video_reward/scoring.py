@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
+from common.data.media_paths import find_media
+from common.data.settings import Settings
+from common.data.workers import in_workers
+from common.distributed.progress import say
+from common.distributed.world import World
 from common.errors import MediaError, UserError
 from common.files import file_stamp
 from common.flags import UNSET, NeededPath, NeededText, Precision
-from common.media_paths import find_media
-from common.pieces import Pieces
-from common.progress import say
-from common.settings import Settings
-from common.workers import in_workers
-from common.world import World
+from recipes.shared.resumable_work import Pieces
 from recipes.video_reward.clips import Clips
 from recipes.video_reward.mindspeed import read_data_json
 from recipes.video_reward.pairs import OVERALL, Clip

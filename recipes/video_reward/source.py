@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Size, Tensor, nn
 
+from common.checkpointing.export import TrainedWeights, changed_keys, copy_companions, staged, write_resized
 from common.errors import UserError, list_problems
-from common.export import TrainedWeights, changed_keys, copy_companions, staged, write_resized
-from common.export_record import write_record
 from common.files import write_json
-from common.model_folder import FLOAT_TYPES, INDEX, TensorSpec
-from common.new_tokens import CHOSEN, NEW_ROWS, ResizedTables
-from common.vocabulary import Vocabulary
-from common.weights import Layout, Stored
+from common.pretrained.export_record import write_record
+from common.pretrained.model_folder import FLOAT_TYPES, INDEX, TensorSpec
+from common.pretrained.new_tokens import CHOSEN, NEW_ROWS, ResizedTables
+from common.pretrained.vocabulary import Vocabulary
+from common.pretrained.weights import Layout, Stored
 from recipes.video_reward.backbones import find_backbone
 from recipes.video_reward.settings import RewardSettings
 from recipes.video_reward.starting_point import LORA_FLAGS, THEIR_DIMENSIONS, StartingPoint

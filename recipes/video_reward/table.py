@@ -7,11 +7,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from common.data.limits import MOST_TEXT_CHARACTERS
+from common.data.records import as_object, read_records
+from common.data.text_files import NotUnicode, open_text, read_lines
 from common.errors import BadData, suggestion
 from common.flags import notify
-from common.limits import MOST_TEXT_CHARACTERS
-from common.records import as_object, read_records
-from common.text_files import NotUnicode, open_text, read_lines
 
 DELIMITERS = ",;\t|"
 LINES_ABOVE_THE_HEADER = 50

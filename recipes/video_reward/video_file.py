@@ -9,8 +9,8 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from common.data.limits import MOST_PIXELS
 from common.errors import MediaError
-from common.limits import MOST_PIXELS
 
 MOST_FRAMES = 10**6
 DRAWN_OVER_EACH_OTHER = ("gif", "apng")  # every frame needs all those before it, whatever its flags say

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from common.data.records import IndexedRecords
 from common.errors import UserError
-from common.records import IndexedRecords
 from recipes.anole.layouts import open_source
 from recipes.anole.rows import RowMaker
 from recipes.anole.vqgan import read_pixels

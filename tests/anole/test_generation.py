@@ -11,13 +11,13 @@ from PIL import Image
 from pytest import approx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from common import decoding
 from recipes.anole import shapes
 from recipes.anole.generate import load_model
 from recipes.anole.generation import Generator, Sampling
 from recipes.anole.layouts import open_source
 from recipes.anole.samples import draw, write_grid
 from recipes.anole.vqgan import load_vqgan
+from recipes.shared import decoding
 from tests.anole.helpers import EXPECTED, META, SCRIPT, generate, tool, train
 from tests.launcher import launch, metrics
 from tests.ming.test_tuned_path import _take_the_cuda_path

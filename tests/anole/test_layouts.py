@@ -11,7 +11,7 @@ from pytest import approx
 from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor, ChameleonForConditionalGeneration
 
-from common.model_folder import ModelFolder, TensorSpec, create_shards, write_tensor
+from common.pretrained.model_folder import ModelFolder, TensorSpec, create_shards, write_tensor
 from recipes.anole.layouts import find_source
 from tests.anole.helpers import (
     EXPECTED,

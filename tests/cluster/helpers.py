@@ -65,7 +65,7 @@ def set_constant(module, name, value):
 
 def after_step(action, steps, only_rank=None):
     """Call `action` as each of `steps` is logged."""
-    from common.metrics import Metrics
+    from common.reporting.metrics import Metrics
 
     log = Metrics.log
 

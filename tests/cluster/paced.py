@@ -10,7 +10,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from common.metrics import Metrics
+from common.reporting.metrics import Metrics
 
 if __name__ == "__main__":
     brake, log = Path(sys.argv[1]), Metrics.log

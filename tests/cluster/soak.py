@@ -25,14 +25,14 @@ def _slow_disk(run):
     """Saves and the export last long enough for a kill to land inside them, and the run cannot end by itself."""
     import sys
 
-    import common.run
+    import common.checkpointing.run
 
     def dawdle(event, arguments):
         if event in ("open", "os.rename") and str(arguments[0]).startswith((f"{run}/checkpoints/.", f"{run}/.export")):
             time.sleep(0.03 if "checkpoints" in str(arguments[0]) else 0.01)
 
     sys.addaudithook(dawdle)
-    common.run.mark_finished = lambda folder: time.sleep(3600)
+    common.checkpointing.run.mark_finished = lambda folder: time.sleep(3600)
     run.with_name(f"started-{rank()}").touch()
 
 

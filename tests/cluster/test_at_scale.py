@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from common.room import available_host_memory
-from common.tuning import keep_compile_caches_on_the_node
+from common.checkpointing.free_space import available_host_memory
+from common.distributed.tuning import keep_compile_caches_on_the_node
 from tests.cluster.helpers import (
     assert_same_run,
     assert_same_up_to_rounding,
@@ -22,7 +22,7 @@ from tests.cluster.helpers import (
 )
 from tests.launcher import metrics, python
 
-SMALL_PIECES = partial(set_constant, "common.scan", "RECORDS_PER_PIECE", 2)
+SMALL_PIECES = partial(set_constant, "common.data.scan", "RECORDS_PER_PIECE", 2)
 
 
 @pytest.mark.shared_code
@@ -63,8 +63,8 @@ def _dawdle(patterns, seconds):
 
 
 def _slow_weights(seconds):
-    import common.export
-    import common.weights
+    import common.checkpointing.export
+    import common.pretrained.weights
 
     def slowed(function, only_rank, calls):
         def run(*arguments):
@@ -75,8 +75,10 @@ def _slow_weights(seconds):
 
         return run
 
-    common.weights.load_weights = slowed(common.weights.load_weights, 1, [])
-    common.export.is_lora_weight = slowed(common.export.is_lora_weight, 0, [])  # between two gathers
+    common.pretrained.weights.load_weights = slowed(common.pretrained.weights.load_weights, 1, [])
+    common.checkpointing.export.is_lora_weight = slowed(
+        common.checkpointing.export.is_lora_weight, 0, []
+    )  # between two gathers
 
 
 @pytest.mark.slow
@@ -141,7 +143,7 @@ def test_an_offline_node_trains_from_the_hubs_cache(job, uninterrupted, tmp_path
 def _work_in_own_folder(folder):
     (folder / f"node-{rank()}/run").mkdir(parents=True)
     os.chdir(folder / f"node-{rank()}")
-    set_constant("common.lock", "VISIBLE_WITHIN_SECONDS", 0)
+    set_constant("common.checkpointing.lock", "VISIBLE_WITHIN_SECONDS", 0)
 
 
 @pytest.mark.any_recipe

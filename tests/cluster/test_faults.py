@@ -90,7 +90,7 @@ def _refuse_large_files():
     resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, resource.RLIM_INFINITY))
 
 
-NO_SPARE_MEMORY = partial(set_constant, "common.room", "available_host_memory", int)
+NO_SPARE_MEMORY = partial(set_constant, "common.checkpointing.free_space", "available_host_memory", int)
 
 
 @pytest.mark.parametrize("probes", [[], [NO_SPARE_MEMORY]], ids=["background", "blocking"])
@@ -125,16 +125,16 @@ def test_too_little_disk_is_found_at_the_start(job, uninterrupted, tmp_path):
 
 def _hold_the_commit(folder):
     """The save of step 2 can end only after step 3 has been trained."""
-    import common.checkpoints
+    import common.checkpointing.checkpoints
 
-    commit = common.checkpoints.commit
+    commit = common.checkpointing.checkpoints.commit
 
     def commit_later(partial_folder, state):
         wait_until(lambda: len(metrics(folder)) >= 3, 60)
         assert len(list(partial_folder.parent.glob(".step-*"))) == 1, "two saves are in flight"
         commit(partial_folder, state)
 
-    common.checkpoints.commit = commit_later
+    common.checkpointing.checkpoints.commit = commit_later
 
 
 @pytest.mark.shared_code
@@ -149,7 +149,7 @@ def test_a_second_job_on_one_folder_is_refused(job, uninterrupted, tmp_path):
 
     def start_another(ranks):
         wait_until((run / "checkpoints/step-1").exists)
-        impatient = partial(set_constant, "common.lock", "RELEASED_WITHIN_SECONDS", 0)
+        impatient = partial(set_constant, "common.checkpointing.lock", "RELEASED_WITHIN_SECONDS", 0)
         assert "another job is using" in job.run(run, probe=impatient, check=False).error
         go.touch()
 

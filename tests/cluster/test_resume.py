@@ -9,7 +9,7 @@ import pytest
 import torch
 from pytest import approx
 
-from common.order import SampleOrder
+from common.data.order import SampleOrder
 from tests.cases import BATCH, SAMPLES
 from tests.cluster.helpers import (
     assert_identical,
@@ -146,7 +146,7 @@ def test_any_checkpoint_exports_in_one_process(job, uninterrupted, tmp_path):
 
 
 def _dictate_validation(losses):
-    from common.metrics import Metrics
+    from common.reporting.metrics import Metrics
 
     def log(self, step, values, log=Metrics.log):
         if "val_loss" in values:

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from common import cuda_graphs, decoding
-from common.attention import packed_attention, sample_boundaries
+from common.distributed.attention import packed_attention, sample_boundaries
+from recipes.shared import cuda_graphs, decoding
 from tests.cuda_rehearsal.streams import GraphOnCpu, pretend_streams
 
 

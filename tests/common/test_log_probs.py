@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from common import log_probs
-from common.byte_counting import NewTensorBytes
+from common.reporting.byte_counting import NewTensorBytes
+from recipes.shared import log_probs
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 3, 11])

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from common.distributed.sharding import distribute, gathered, local_rows
+from common.distributed.world import join_world
 from common.flags import CommonFlags, compute_dtype
-from common.sharding import distribute, gathered, local_rows
-from common.world import join_world
 from tests.launcher import launch
 
 

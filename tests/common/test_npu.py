@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from common import attention
+from common.distributed import attention
 
 
 def npu_fusion_attention(

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common.data.order import SampleOrder, count_steps
 from common.flags import CommonFlags
 from common.optimizer import rate_factor
-from common.order import SampleOrder, count_steps
 
 
 @given(st.integers(1, 50), st.integers(1, 60), st.integers(0, 2**40), st.randoms(use_true_random=True))

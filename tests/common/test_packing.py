@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.packing import plan_passes
+from common.data.packing import plan_passes
 
 LENGTHS = st.lists(st.integers(1, 300), min_size=1, max_size=60)
 

@@ -7,7 +7,7 @@ from tests.launcher import ROOT
 
 LEAVES_A_LOADER_OPEN = """
 import multiprocessing, subprocess
-from common.workers import in_workers
+from common.data.workers import in_workers
 squares = in_workers(lambda n: n * n, range(100), 1)
 print(next(squares))
 (worker,) = multiprocessing.active_children()

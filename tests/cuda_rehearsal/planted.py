@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from common import attention, compiling
-from common.decoding import KeyValueCache, decode
+from common.distributed import attention, compiling
+from common.distributed.job import errors_end_the_job
 from common.flags import CommonFlags
-from common.job import errors_end_the_job
-from common.meta_pass import META
+from common.reporting.activation_memory import META
+from recipes.shared.decoding import KeyValueCache, decode
 from tests.cuda_rehearsal import pretended_h100, rehearsal
 
 WIDTH, TOKENS = 64, 8192

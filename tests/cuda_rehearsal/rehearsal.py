@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from common import fallbacks
-from common.byte_counting import NewTensorBytes
-from common.loader import to_device
-from common.meta_pass import META, move_to_meta, tuned_modules
-from common.tuning import tune_blocks
+from common.data.loader import to_device
+from common.distributed import fallbacks
+from common.distributed.tuning import tune_blocks, tuned_modules
+from common.reporting.activation_memory import META, move_to_meta
+from common.reporting.byte_counting import NewTensorBytes
 from tests.cuda_rehearsal import kernel_needs, pretended_h100
 from tests.cuda_rehearsal.pretended_h100 import Device, Fault, programs, resized, traced_graphs
 from tests.cuda_rehearsal.streams import CaptureEnded, pretend_capture

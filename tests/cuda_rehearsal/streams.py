@@ -1,11 +1,11 @@
-"""CUDA's streams and graphs, as far as `common.cuda_graphs` uses them."""
+"""CUDA's streams and graphs, as far as `recipes.shared.cuda_graphs` uses them."""
 
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
 
-from common import decoding
+from recipes.shared import decoding
 from tests.cuda_rehearsal.pretended_h100 import Fault, Recorder
 
 

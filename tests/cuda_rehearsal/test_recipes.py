@@ -9,8 +9,8 @@ import torch
 from pytest import approx
 
 from benchmarks.released_models import write_model
-from common import memory
-from common.meta_pass import META, move_to_meta
+from common.reporting import memory
+from common.reporting.activation_memory import META, move_to_meta
 from recipes.anole.generation import Generator, Sampling
 from recipes.grpo_audio import rollouts
 from recipes.grpo_audio.prompts import Prompt, PromptMaker

@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from safetensors.torch import load_file, save_file
 
-from common.model_folder import ModelFolder
-from common.sharding import allocate, set_storage_dtypes
-from common.weights import load_weights, match_layout
+from common.distributed.sharding import allocate, set_storage_dtypes
+from common.pretrained.model_folder import ModelFolder
+from common.pretrained.weights import load_weights, match_layout
 from recipes.ming.conversation import parse_conversation
 from recipes.ming.families import build_model
 from recipes.ming.random_model import train_tokenizer, write_random_weights, write_settings

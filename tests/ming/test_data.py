@@ -141,7 +141,7 @@ def test_only_the_needed_pictures_are_decoded_and_in_workers(tmp_path):
 
 
 def _forbid_weights():
-    from common.model_folder import ModelFolder
+    from common.pretrained.model_folder import ModelFolder
 
     ModelFolder.read = None
 

@@ -107,8 +107,8 @@ def test_an_expert_without_tokens(tmp_path, records):
 
 def _measure_growth(folder):
     """Record how far each of two phases raises the process's resident memory."""
-    import common.export
-    import common.weights
+    import common.checkpointing.export
+    import common.pretrained.weights
 
     def kib(name):
         return int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0])
@@ -119,8 +119,8 @@ def _measure_growth(folder):
         function(*args, **kwargs)
         (folder / f"{function.__name__}-{torch.distributed.get_rank()}").write_text(str(kib("VmHWM") - before))
 
-    common.weights.load_weights = partial(measured, common.weights.load_weights)
-    common.export.export_on_main = partial(measured, common.export.export_on_main)
+    common.pretrained.weights.load_weights = partial(measured, common.pretrained.weights.load_weights)
+    common.checkpointing.export.export_on_main = partial(measured, common.checkpointing.export.export_on_main)
 
 
 @pytest.mark.slow

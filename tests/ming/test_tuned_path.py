@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from pytest import approx
 
-from common import fallbacks
-from common.loader import to_device
-from common.model_folder import ModelFolder
+from common.data.loader import to_device
+from common.distributed import fallbacks
+from common.pretrained.model_folder import ModelFolder
 from recipes.ming.batch import pack
 from recipes.ming.experts import count_choices, expert_load, routed_experts
 from recipes.ming.families import build_model
@@ -78,8 +78,8 @@ def test_a_micro_batch_never_reads_from_the_device(stock_model, aligned_ming, fa
 def _take_the_cuda_path(file):
     from torch._dynamo.backends.debugging import aot_eager
 
-    import common.attention
-    import common.tuning
+    import common.distributed.attention
+    import common.distributed.tuning
     import recipes.grpo_audio.source
 
     graphs = []  # for each one, the step that compiled it
@@ -89,8 +89,8 @@ def _take_the_cuda_path(file):
         file.write_text(json.dumps(graphs))
         return aot_eager(graph, inputs)
 
-    common.attention.has_varlen_kernel = lambda query: True
-    common.tuning.should_compile = recipes.grpo_audio.source.should_compile = lambda cfg, device: True
+    common.distributed.attention.has_varlen_kernel = lambda query: True
+    common.distributed.tuning.should_compile = recipes.grpo_audio.source.should_compile = lambda cfg, device: True
     torch.compile = partial(torch.compile, backend=backend, fullgraph=True)
 
 

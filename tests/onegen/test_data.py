@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from common.command_line import parse_flags
 from common.errors import UserError
-from common.vocabulary import Vocabulary
+from common.pretrained.vocabulary import Vocabulary
 from recipes.onegen.bundles import Anchors
 from recipes.onegen.documents import Marker
 from recipes.onegen.rows import RowFormat, RowMaker, split_template

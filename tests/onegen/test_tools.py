@@ -109,7 +109,7 @@ def test_writing_with_insertions_equals_recomputing_everything(tmp_path, monkeyp
 
 
 def _small_pieces(die_at=None):
-    from common.pieces import Pieces
+    from recipes.shared.resumable_work import Pieces
 
     set_constant("recipes.onegen.search", "DOCUMENTS_PER_PIECE", 3)
     save = Pieces.save

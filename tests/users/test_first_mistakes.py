@@ -7,7 +7,7 @@ import train_grpo_audio
 import train_onegen
 from common.command_line import parse_flags
 from common.errors import UserError
-from common.model_folder import ModelFolder
+from common.pretrained.model_folder import ModelFolder
 from recipes.grpo_audio.random_model import write_wav
 from recipes.video_reward.scorer import Scorer
 from tests.cases import CASES

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from common.data.limits import MOST_LINE_CHARACTERS
 from common.errors import MediaError
-from common.limits import MOST_LINE_CHARACTERS
 from recipes.video_reward import video_file
 from recipes.video_reward.random_model import write_video
 from tests.cases import CASES
@@ -116,16 +116,16 @@ def test_a_long_clip_is_refused_before_it_is_decoded(tmp_path, monkeypatch):
 
 
 def _fail_on_measuring():
-    import common.records
+    import common.data.records
 
-    value, calls = common.records.IndexedRecords.value, []
+    value, calls = common.data.records.IndexedRecords.value, []
 
     def counted(self, record):
         calls.append(record)
         assert len(set(calls)) <= 4, "records outside the step were read"
         return value(self, record)
 
-    common.records.IndexedRecords.value = counted
+    common.data.records.IndexedRecords.value = counted
 
 
 @pytest.mark.parametrize("recipe", ["ming", "anole", "grpo_audio"])

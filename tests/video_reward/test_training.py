@@ -132,7 +132,7 @@ def test_an_exports_settings_become_the_defaults(five_dimensions, tmp_path):
 
 
 def _die_at_the_second_piece(dies):
-    from common.pieces import Pieces
+    from recipes.shared.resumable_work import Pieces
     from recipes.video_reward import scoring
 
     scoring.CLIPS_PER_PIECE = 2

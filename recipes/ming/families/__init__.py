@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from common.distributed.sharding import parameters_on_meta
 from common.errors import UserError
 from common.files import digest, file_fingerprint
-from common.model_folder import ModelFolder, processor_files
-from common.sharding import parameters_on_meta
+from common.pretrained.model_folder import ModelFolder, processor_files
 from recipes.ming.chat import ChatFormat
 from recipes.ming.model import VisionLanguageModel
 

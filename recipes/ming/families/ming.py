@@ -6,13 +6,13 @@ import torch.nn.functional as F
 from torch import Size, Tensor, nn
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
 
-from common import qwen_tower
-from common.weights import Stored
+from common.pretrained.weights import Stored
 from recipes.ming.batch import Batch
 from recipes.ming.chat import TowerInputs
 from recipes.ming.families.ming_config import MingConfig
 from recipes.ming.families.ming_decoder import Decoder, rotary_angles
 from recipes.ming.model import Parts, Shape, VisionLanguageModel
+from recipes.shared import qwen_tower
 
 
 class Ming(VisionLanguageModel):

@@ -10,12 +10,12 @@ from PIL import Image
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from common import qwen_tower
+from common.data.text_files import read_json_object, read_text
 from common.errors import UserError
-from common.text_files import read_json_object, read_text
 from recipes.ming.chat import ChatFormat, Message, TowerInputs
 from recipes.ming.families import qwen_positions
 from recipes.ming.families.ming_config import MingConfig
+from recipes.shared import qwen_tower
 
 CONTROL_TOKENS = ["<|endoftext|>", "<role>", "</role>", "<imagePatch>", "<image>", "</image>"]
 ROLE_NAMES = {"system": "SYSTEM", "user": "HUMAN", "assistant": "ASSISTANT"}

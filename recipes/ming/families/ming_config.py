@@ -6,7 +6,7 @@ from typing import Any
 from transformers.models.qwen2_5_vl.configuration_qwen2_5_vl import Qwen2_5_VLVisionConfig
 
 from common.errors import UserError, list_problems
-from common.model_folder import ModelFolder
+from common.pretrained.model_folder import ModelFolder
 
 # Other values need code that Ming-Lite-Omni v1.5 does not use. A key that is absent counts as right.
 IMPLEMENTED = {

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.attention import packed_attention
+from common.distributed.attention import packed_attention
 from recipes.ming.experts import count_choices, routed_experts
 from recipes.ming.families.ming_config import DecoderConfig
 

@@ -6,14 +6,14 @@ from typing import Any
 from PIL.Image import Image
 from torch import Size, Tensor, nn
 
-from common import qwen_tower
-from common.model_folder import ModelFolder
-from common.weights import Stored
+from common.pretrained.model_folder import ModelFolder
+from common.pretrained.weights import Stored
 from recipes.ming.chat import TowerInputs
 from recipes.ming.experts import count_choices, routed_experts
 from recipes.ming.families import qwen_positions
 from recipes.ming.families.stock import StockChat, StockModel
 from recipes.ming.model import Shape
+from recipes.shared import qwen_tower
 
 
 class SparseLayer(nn.Module):

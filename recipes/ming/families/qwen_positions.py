@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.qwen_tower import TowerInputs
+from recipes.shared.qwen_tower import TowerInputs
 
 
 def positions(config: Any, samples: Sequence[Sequence[int]], images: TowerInputs | None, image_token: int) -> Tensor:

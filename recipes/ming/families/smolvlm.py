@@ -8,12 +8,12 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_string
 
-from common import smolvlm_tower
 from common.errors import UserError
-from common.model_folder import ModelFolder
+from common.pretrained.model_folder import ModelFolder
 from recipes.ming.chat import TowerInputs
 from recipes.ming.families.stock import StockChat, StockModel
 from recipes.ming.model import Shape
+from recipes.shared import smolvlm_tower
 
 
 class SmolVLM(StockModel):

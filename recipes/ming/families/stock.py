@@ -9,10 +9,10 @@ from jinja2 import TemplateError
 from torch import Size, Tensor, nn
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
-from common.attention import PACKED_ATTENTION
+from common.distributed.attention import PACKED_ATTENTION
 from common.errors import UserError
-from common.model_folder import ModelFolder
-from common.weights import Stored
+from common.pretrained.model_folder import ModelFolder
+from common.pretrained.weights import Stored
 from recipes.ming.batch import Batch
 from recipes.ming.chat import ChatFormat, Message
 from recipes.ming.model import Parts, VisionLanguageModel

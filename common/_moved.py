@@ -1,0 +1,68 @@
+"""Where each module of an earlier release is now. Importing the old path gives the very same module."""
+
+import importlib
+import sys
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+MOVED = {
+    "common.attention": "common.distributed.attention",
+    "common.checkpoint_folder": "common.checkpointing.checkpoint_folder",
+    "common.checkpoints": "common.checkpointing.checkpoints",
+    "common.decoding": "recipes.shared.decoding",
+    "common.describing": "common.reporting.summaries",
+    "common.export": "common.checkpointing.export",
+    "common.export_record": "common.pretrained.export_record",
+    "common.faults": "common.data.faults",
+    "common.flag_help": "common.command_line",
+    "common.flops": "recipes.shared.flops",
+    "common.hub": "common.pretrained.hub",
+    "common.images": "recipes.shared.images",
+    "common.job": "common.distributed.job",
+    "common.limits": "common.data.limits",
+    "common.loader": "common.data.loader",
+    "common.lock": "common.checkpointing.lock",
+    "common.log_probs": "recipes.shared.log_probs",
+    "common.lora": "common.pretrained.lora",
+    "common.media_paths": "common.data.media_paths",
+    "common.metrics": "common.reporting.metrics",
+    "common.model_folder": "common.pretrained.model_folder",
+    "common.new_tokens": "common.pretrained.new_tokens",
+    "common.npu": "common.distributed.npu",
+    "common.order": "common.data.order",
+    "common.packing": "common.data.packing",
+    "common.pieces": "recipes.shared.resumable_work",
+    "common.profiling": "common.reporting.profiling",
+    "common.progress": "common.distributed.progress",
+    "common.qwen_tower": "recipes.shared.qwen_tower",
+    "common.record_spans": "common.data.record_spans",
+    "common.records": "common.data.records",
+    "common.rehearsal": "common.reporting.dry_run",
+    "common.room": "common.checkpointing.free_space",
+    "common.run": "common.checkpointing.run",
+    "common.run_folder": "common.checkpointing.run_folder",
+    "common.scan": "common.data.scan",
+    "common.settings": "common.data.settings",
+    "common.sharding": "common.distributed.sharding",
+    "common.speed": "common.reporting.speed",
+    "common.stopping": "common.distributed.stopping",
+    "common.text_files": "common.data.text_files",
+    "common.tiny_tokenizer": "recipes.shared.tiny_tokenizer",
+    "common.tuning": "common.distributed.tuning",
+    "common.vocabulary": "common.pretrained.vocabulary",
+    "common.weight_files": "common.pretrained.weight_files",
+    "common.weights": "common.pretrained.weights",
+    "common.workers": "common.data.workers",
+    "common.world": "common.distributed.world",
+}
+
+
+class MovedModules(MetaPathFinder, Loader):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in MOVED else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        # An import returns whatever stands in sys.modules afterwards, so a patch through either name reaches both.
+        sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])

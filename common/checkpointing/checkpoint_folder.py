@@ -1,0 +1,140 @@
+"""The checkpoints on disk: which are whole, which is best, and making them appear and go at a stroke.
+
+A name with a leading dot is never a checkpoint. A rename gives or takes the name `step-N`.
+"""
+
+import math
+import re
+import shutil
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common.data.text_files import read_json_object
+from common.errors import UserError, list_problems
+from common.files import flush_to_disk, write_json
+
+FORMAT = "plainloop-checkpoint"
+FORMAT_VERSION = 2
+DATA, MODEL = "training data", "base model"  # the fingerprints that every recipe gives
+STATE = "state.json"
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return self.state["step"]
+
+    def path_flag(self, name: str) -> str | None:
+        """A flag of the run that names a folder or a hub id, as it would be spelled from here."""
+        run = self.state["run"]
+        value = run["flags"][name]
+        return str(path) if value and (path := Path(run["working_directory"], value)).exists() else value
+
+    def require_base(self, fingerprint: str, path: Path) -> None:
+        if fingerprint != self.state["run"]["fingerprints"][MODEL]:
+            raise UserError(f"{path} is not the model that this run started from. Give that one as --load.")
+
+    @property
+    def size(self) -> int:
+        return sum(self.state["files"].values())
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """Check that every file is there, at the length it was written with."""
+    if not path.is_dir() or (path / "run.json").exists() or any(path.glob("step-*")):
+        raise UserError(f"{path} is not a checkpoint. Give a folder like RUN/checkpoints/step-100.")
+    try:
+        state = read_json_object(path / STATE)
+    except UserError as error:
+        raise DamagedCheckpoint(f"the checkpoint {path} is damaged: {error}") from None
+    if state.get("format") != FORMAT:
+        raise DamagedCheckpoint(f"{path / STATE} is not a plainloop checkpoint's.")
+    if state["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{path} was written by a newer plainloop. Upgrade to use it.")
+    for name, size in state["files"].items():
+        if not (path / name).is_file():
+            raise DamagedCheckpoint(f"the checkpoint {path} is damaged: {name} is missing.")
+        if (found := (path / name).stat().st_size) != size:
+            raise DamagedCheckpoint(f"the checkpoint {path} is damaged: {name} has {found} of {size} bytes.")
+    return Checkpoint(path, state)
+
+
+def survey(folder: Path) -> tuple[list[Checkpoint], dict[Path, str]]:
+    """The whole checkpoints, oldest first, and what is wrong with each other one."""
+    whole, damaged = [], {}
+    for path in folder.glob("step-*"):
+        try:
+            if re.fullmatch(r"step-\d+", path.name):
+                whole.append(open_checkpoint(path))
+        except DamagedCheckpoint as error:
+            damaged[path] = str(error)
+    return sorted(whole, key=lambda checkpoint: checkpoint.step), damaged
+
+
+def newest_whole(folder: Path) -> Checkpoint | None:
+    """For the job that holds the run's lock. Clears what a killed job left, and sets damage aside."""
+    for leftover in folder.glob(".step-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    whole, damaged = survey(folder)
+    if damaged and not whole:
+        heading = f"no checkpoint is whole. Restore one, or remove {folder} to start again:"
+        raise UserError(list_problems(heading, list(damaged.values())))
+    for path, problem in damaged.items():
+        aside = path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:4]}"))
+        print(f"warning: {problem} It is not used, and is now {aside.name}.", flush=True)
+    return whole[-1] if whole else None
+
+
+def hidden_name(folder: Path, step: int) -> Path:
+    """Never the same twice, so the last ranks of a killed job cannot write into the next job's save."""
+    return folder / f".step-{step}-{uuid.uuid4().hex[:8]}"
+
+
+def commit(partial: Path, state: dict[str, Any]) -> None:
+    files = {path.name: path.stat().st_size for path in sorted(partial.iterdir())}
+    write_json(partial / STATE, {"format": FORMAT, "format_version": FORMAT_VERSION, **state, "files": files})
+    flush_to_disk(partial)
+    partial.rename(partial.with_name(f"step-{state['step']}"))
+    flush_to_disk(partial.parent)
+
+
+def merit(scores: dict[str, float], metric: str | None) -> float:
+    """Higher is better. Losses count downwards, every other metric upwards."""
+    if metric is None or not math.isfinite(score := scores.get(metric, math.nan)):
+        return -math.inf
+    return -score if "loss" in metric else score
+
+
+def best_of(checkpoints: list[Checkpoint], metric: str | None) -> Checkpoint | None:
+    scored = [checkpoint for checkpoint in checkpoints if merit(checkpoint.state["scores"], metric) > -math.inf]
+    return max(scored, key=lambda checkpoint: merit(checkpoint.state["scores"], metric), default=None)
+
+
+def prune(folder: Path, keep_last: int, keep_best: str | None) -> None:
+    """Leave the newest `keep_last` checkpoints (0: all), and the best."""
+    if keep_last:
+        _remove(folder, slice(-keep_last), keep_best)
+
+
+def remove_all(folder: Path, keep_best: str | None) -> None:
+    _remove(folder, slice(None), keep_best)
+    if not any(folder.iterdir()):
+        folder.rmdir()
+
+
+def _remove(folder: Path, oldest: slice, keep_best: str | None) -> None:
+    whole, _ = survey(folder)
+    best = best_of(whole, keep_best)
+    for checkpoint in whole[oldest]:
+        if checkpoint is not best:
+            shutil.rmtree(checkpoint.path.rename(hidden_name(folder, checkpoint.step)))

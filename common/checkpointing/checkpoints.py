@@ -1,0 +1,182 @@
+"""Saving and restoring what trains, through torch.distributed.checkpoint, on any number of ranks."""
+
+import math
+import shutil
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.distributed.checkpoint.api import CheckpointException
+
+from common.checkpointing.checkpoint_folder import Checkpoint, best_of, commit, hidden_name, merit, prune, survey
+from common.checkpointing.free_space import can_save_in_background
+from common.checkpointing.run import Run
+from common.checkpointing.saved_state import MAIN_OPTIMIZER
+from common.checkpointing.script_state import MOMENTS as MOMENTS  # a released name
+from common.checkpointing.script_state import STATE_FILE, ScriptState
+from common.data.faults import TooManyBadSamples
+from common.distributed.job import record_progress
+from common.distributed.sharding import reshard
+from common.distributed.world import HOST_TIMEOUT
+from common.errors import UserError, list_problems
+from common.files import flush_to_disk, write_bytes
+
+READ_BYTES = 2**30
+
+
+class Checkpoints:
+    """Entering restores the run's starting checkpoint, if any; leaving waits for the last save.
+
+    `more_state` is whatever else must survive a resume, by name: a second optimizer, a dict of tensors such as
+    an EMA, or any object with `state_dict` and `load_state_dict`.
+    """
+
+    def __init__(self, run: Run, model: nn.Module, optimizer: torch.optim.Optimizer, **more_state: Any) -> None:
+        self.run, self.cfg, self.world, self.model, self.optimizer = run, run.cfg, run.world, model, optimizer
+        self.folder = run.folder / "checkpoints"
+        self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.script_state = ScriptState({MAIN_OPTIMIZER: optimizer, **more_state}, model, self.world)
+        self.in_background: bool | None = None  # known at the first save, when the optimizer has made its state
+        # On a group that training also uses, the background thread's collectives would cross the loop's.
+        self.group: Any = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
+        self.thread = ThreadPoolExecutor(1)
+        self.in_flight: Future[None] | None = None
+        self.last_save, self.blocked_seconds = time.monotonic(), 0.0
+        self.saved_step = 0
+        best = self.world.on_main(lambda: best_of(survey(self.folder)[0], self.cfg.keep_best))
+        self.best_merit = merit(best.state["scores"] if best else {}, self.cfg.keep_best)
+
+    def __enter__(self) -> Self:
+        if self.run.start is not None:
+            self.restore(self.run.start)
+            self.world.print(f"Resuming after step {self.run.start.step}, from {self.run.start.path}")
+        self.world.barrier()  # a rank with a slow disk may still be reading its weights
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+        steps = self.run.bad_steps
+        if isinstance(error, TooManyBadSamples) and steps.last_step > self.saved_step and not steps.in_a_row:
+            self.save(steps.last_step, {})  # the steps so far are sound, so keep them
+        if error is None or isinstance(error, UserError):  # after a crash, peers may never finish the save
+            self.wait()
+
+    def is_due(self, step: int, scores: dict[str, float]) -> bool:
+        """After the last step, at a best validation, and by --save-every and --save-minutes. A collective."""
+        if self.in_flight is not None and self.in_flight.done():
+            self.wait()  # raises now if that save failed
+        if step == self.run.total_steps or merit(scores, self.cfg.keep_best) > self.best_merit:
+            return True
+        if self.run.bad_steps.in_a_row:  # the weights may be to blame, and must not displace good ones
+            return False
+        is_late = 0 < self.cfg.save_minutes * 60 <= time.monotonic() - self.last_save
+        return bool(self.world.sum(is_late) or (self.cfg.save_every and step % self.cfg.save_every == 0))
+
+    def save(self, step: int, scores: dict[str, float]) -> None:
+        """Returns once the state is copied, or written where there is no room for a copy. A collective."""
+        started = time.monotonic()
+        self.wait()  # one save in flight, so one copy in host memory
+        reshard(self.model)
+        partial = self.world.on_main(lambda: hidden_name(self.folder, step))
+        state = self.run.state_after(step) | {
+            "scores": {key: score for key, score in scores.items() if math.isfinite(score)},
+            "trained": {name: {"shape": list(parameter.shape)} for name, parameter in self.trained.items()},
+        }
+        sharded_state, state_file = self.script_state.to_save()
+        tensors = self._weights(self.trained) | sharded_state
+        if self.in_background is None:
+            self.in_background = can_save_in_background(list(tensors.values()), self.world, bytes_per_number=4)
+        # With one file a rank, a blocking save too would collect all its tensors in host memory.
+        is_copied = self.in_background or self.world.device.type == "cpu"
+        writer = dcp.FileSystemWriter(partial, single_file_per_rank=is_copied)
+        if self.in_background:
+            writing: Any = dcp.async_save(tensors, storage_writer=writer, process_group=self.group)
+            self.in_flight = self.thread.submit(self._complete, writing.result, partial, state, state_file)
+        else:
+            self._complete(
+                lambda: dcp.save(tensors, storage_writer=writer, process_group=self.group), partial, state, state_file
+            )
+        self.best_merit = max(self.best_merit, merit(scores, self.cfg.keep_best))
+        self.last_save, self.saved_step = time.monotonic(), step
+        self.blocked_seconds += self.last_save - started
+
+    def wait(self) -> None:
+        in_flight, self.in_flight = self.in_flight, None
+        if in_flight is not None:
+            in_flight.result()
+
+    def take_metrics(self) -> dict[str, float]:
+        """How long saving has held the loop up since the last call."""
+        seconds, self.blocked_seconds = self.blocked_seconds, 0.0
+        return {"save_s": seconds}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Parameters that train now but did not then keep their loaded weights, and get a fresh optimizer state."""
+        saved = checkpoint.state["trained"]
+        shapes = {name: list(parameter.shape) for name, parameter in self.trained.items()}
+        if strays := [name for name, about in saved.items() if shapes.get(name) != about["shape"]]:
+            heading = (
+                f"{checkpoint.path} trained weights that this run lacks or freezes. Match its LoRA rank and parts:"
+            )
+            raise UserError(list_problems(heading, strays))
+        reshard(self.model)
+
+        def load_with_the_weights(sharded_state: dict[str, Tensor]) -> None:
+            _load(self._weights(saved) | sharded_state, checkpoint, process_group=self.group)
+
+        self.script_state.restore(checkpoint, load_with_the_weights, is_branch=checkpoint.path.parent != self.folder)
+
+    def _weights(self, names: Iterable[str]) -> dict[str, Tensor]:
+        return {f"weight/{name}": self.trained[name].detach() for name in names}
+
+    def _complete(self, write: Callable[[], Any], partial: Path, state: dict[str, Any], state_file: bytes) -> None:
+        try:
+            write()
+        except CheckpointException as error:  # raised on every rank, whichever one failed
+            free = shutil.disk_usage(self.run.folder).free
+            shutil.rmtree(partial, ignore_errors=True)
+            raise UserError(
+                f"cannot write the checkpoint of step {state['step']} in {self.folder} ({_cause(error)}). "
+                f"Is the disk or your quota full? {free / 2**30:.1f} GiB were free. "
+                "Earlier checkpoints are untouched: make room and run the same command again."
+            ) from None
+        if self.world.is_main:
+            flush_to_disk(self.run.folder / "metrics.jsonl")  # a resumed run counts on these rows
+            write_bytes(partial / STATE_FILE, state_file)
+            commit(partial, state)
+            record_progress()
+            prune(self.folder, self.cfg.keep_last, self.cfg.keep_best)
+        dist.barrier(self.group)  # no rank may exit, and so end the others, before the rename
+
+
+def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+    """Each trained parameter, whole, in a single process. Every load reads the metadata, so they go in groups."""
+    shapes = {name: about["shape"] for name, about in checkpoint.state["trained"].items()}
+    group: dict[str, Tensor] = {}
+    for number, (name, shape) in enumerate(shapes.items(), 1):
+        group[f"weight/{name}"] = torch.empty(shape)
+        if number == len(shapes) or sum(tensor.nbytes for tensor in group.values()) > READ_BYTES:
+            with warnings.catch_warnings(action="ignore"):  # that torch.distributed is not in use
+                _load(group, checkpoint, no_dist=True)
+            yield from ((key.removeprefix("weight/"), group.pop(key)) for key in list(group))
+
+
+def _load(tensors: dict[str, Tensor], checkpoint: Checkpoint, **options: Any) -> None:
+    try:
+        dcp.load(tensors, storage_reader=dcp.FileSystemReader(checkpoint.path), **options)
+    except CheckpointException as error:
+        raise UserError(
+            f"cannot read the checkpoint {checkpoint.path} ({_cause(error)}). Move it away to use the one before."
+        ) from None
+
+
+def _cause(error: CheckpointException) -> str:
+    rank, (cause, _) = next(iter(error.failures.items()))
+    return f"rank {rank}: {str(cause).partition(chr(10))[0][:200]}"

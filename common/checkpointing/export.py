@@ -1,0 +1,176 @@
+"""Writing a trained model, one parameter at a time, so that an interruption leaves no half model.
+
+In `write_export`, each weight file keeps its source's header, so names, shapes, types and the index hold by
+construction. Tensors that did not train are copied as bytes, whether or not we ever loaded them.
+"""
+
+import shutil
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from common.checkpointing.run_folder import RUN_FILES, is_run_folder
+from common.distributed.sharding import reshard
+from common.distributed.world import World
+from common.errors import UserError
+from common.files import flush_to_disk, make_folder
+from common.pretrained.export_record import write_record
+from common.pretrained.hub import OTHER_WEIGHT_FORMATS
+from common.pretrained.lora import is_lora_weight, lora_update, save_adapter
+from common.pretrained.model_folder import (
+    PROCESSOR_FILES,
+    ModelFolder,
+    Weights,
+    create_shards,
+    processor_files,
+    write_tensor,
+)
+from common.pretrained.new_tokens import CHOSEN, ResizedTables
+from common.pretrained.weights import Layout
+
+TrainedWeights = Iterable[tuple[str, Tensor]]  # each parameter that requires a gradient, whole
+
+ADAPTED = ".base_layer.weight"
+STAGING = ".export"
+COPY_BYTES = 2**26
+
+
+def export_on_main(model: nn.Module, world: World, write: Callable[[TrainedWeights], None]) -> None:
+    """A collective. Rank 0 writes; no rank holds more than one whole parameter, adapters aside."""
+    reshard(model)
+
+    def gathered() -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                world.barrier()  # the others wait here, not on their devices, while rank 0 writes
+                yield name, parameter.detach().full_tensor()  # type: ignore[attr-defined]
+
+    if world.is_main:
+        write(gathered())
+    else:
+        for _ in gathered():
+            pass
+    world.barrier()
+
+
+def write_export(
+    model: nn.Module,
+    trained: TrainedWeights,
+    source: ModelFolder,
+    layout: Layout,
+    processor: Path,
+    folder: Path,
+    record: tuple[str, Mapping[str, Any]] | None = None,
+) -> None:
+    """In the source's own layout, with any `record`: a recipe's name and content. `model` itself needs no weights."""
+    with staged(folder) as staging:
+        copy_companions(source.path, source.shards, processor, staging)
+        if record:
+            write_record(staging, *record)
+        _copy_unchanged(source, changed_keys(model, layout), staging)
+        for name, whole in changed_weights(model, trained, source, layout, staging):
+            for stored in layout[name]:
+                for key, rows in zip(stored.keys, whole.chunk(len(stored.keys)), strict=True):
+                    place = source.tensors[key]
+                    write_tensor(replace(place, file=staging / place.file.name), rows.mT if stored.transposed else rows)
+
+
+def write_resized(
+    model: nn.Module, trained: TrainedWeights, source: ResizedTables, layout: Layout, staging: Path
+) -> None:
+    """New weight files, for a model whose embedding tables have another length than their source's."""
+    places = create_shards(staging, {key: spec for key, spec in source.tensors.items() if not key.endswith(CHOSEN)})
+    for key in places.keys() - changed_keys(model, layout):
+        write_tensor(places[key], source.read(key))
+    for name, whole in changed_weights(model, trained, source, layout, staging):
+        key = layout[name][0].keys[0]
+        if key.endswith(CHOSEN):
+            key, whole = key.removesuffix(CHOSEN), source.with_chosen_rows(key.removesuffix(CHOSEN), whole)
+        copies = next(keys for keys in ([one.keys[0] for one in ones] for ones in layout.values()) if key in keys)
+        for copy in copies:  # a tied weight may be stored twice
+            write_tensor(places[copy], whole)
+
+
+def changed_keys(model: nn.Module, layout: Layout) -> set[str]:
+    changed = [name for name in layout if model.get_parameter(name).requires_grad or name.endswith(ADAPTED)]
+    return {key for name in changed for stored in layout[name] for key in stored.keys}
+
+
+def changed_weights(
+    model: nn.Module, trained: TrainedWeights, source: Weights, layout: Layout, staging: Path
+) -> Iterator[tuple[str, Tensor]]:
+    """What trained in full, then the weights that LoRA is merged into. Also saves the adapter."""
+    merged, adapter = [name for name in layout if name.endswith(ADAPTED)], {}
+    for name, whole in trained:
+        if merged:
+            adapter[name] = whole.cpu()
+        if not is_lora_weight(name):
+            yield name, whole
+    for name in merged:  # onto the stored weight, which may be more exact than the bf16 one in memory
+        yield name, source.read(layout[name][0].keys[0]).float() + lora_update(model, name, adapter)
+    if merged:
+        save_adapter(model, adapter, staging / "adapter")
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A hidden folder to write into, whose content then moves up. Nothing loads without config.json,
+    so that goes first and comes back last."""
+    staging = folder / STAGING
+    shutil.rmtree(staging, ignore_errors=True)
+    make_folder(staging)
+    yield staging
+    for path in _files_under(staging):
+        flush_to_disk(path)
+    (folder / "config.json").unlink(missing_ok=True)
+    for entry in sorted(staging.iterdir(), key=lambda entry: entry.name == "config.json"):
+        if entry.is_dir():
+            shutil.rmtree(folder / entry.name, ignore_errors=True)
+        entry.replace(folder / entry.name)
+    staging.rmdir()
+    flush_to_disk(folder)
+
+
+def check_export_folder(folder: Path) -> None:
+    """For an export outside a run: the folder must be new, empty, or hold an export that was cut short."""
+    is_taken = folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*"))
+    if is_run_folder(folder) or (is_taken and not (folder / STAGING).exists()):
+        raise UserError(f"--save {folder} is not empty. Choose a new folder.")
+
+
+def copy_companions(model: Path, weight_files: Container[Path], processor: Path, staging: Path) -> None:
+    """Everything that belongs to the model but its weight files."""
+    left_out = [".*", "adapter", *OTHER_WEIGHT_FORMATS, *PROCESSOR_FILES]  # an earlier run's adapter is merged
+    left_out += RUN_FILES  # whoever wrote them, they would replace this run's own
+    for entry in model.iterdir():
+        if entry not in weight_files and not any(fnmatch(entry.name, pattern) for pattern in left_out):
+            for path in _files_under(entry):
+                (staging / path.relative_to(model)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, staging / path.relative_to(model))
+    for path in processor_files(processor):
+        shutil.copyfile(path, staging / path.name)
+
+
+def _copy_unchanged(source: ModelFolder, changed: set[str], staging: Path) -> None:
+    for shard in source.shards:
+        holes = sorted((t.start, t.end) for key in changed if (t := source.tensors[key]).file == shard)
+        size = shard.stat().st_size
+        with shard.open("rb") as old, (staging / shard.name).open("wb") as new:
+            for start, end in [*holes, (size, size)]:
+                while block := old.read(min(COPY_BYTES, start - old.tell())):
+                    new.write(block)
+                old.seek(end)
+                new.seek(end)
+
+
+def _files_under(path: Path) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    elif path.is_dir() and not is_run_folder(path):  # --save may lie inside --load
+        for child in sorted(path.iterdir()):
+            yield from _files_under(child)

@@ -1,0 +1,204 @@
+"""Where a run stands when a job starts: fresh, resumed, branched or finished."""
+
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from common.checkpointing.checkpoint_folder import MODEL, Checkpoint, newest_whole, open_checkpoint, remove_all
+from common.checkpointing.lock import lock_folder, require_shared
+from common.checkpointing.run_folder import (
+    check_save_folder,
+    describe_run,
+    earlier_flags,
+    flag_defaults,
+    has_finished,
+    mark_finished,
+    record_run,
+)
+from common.data.faults import BadSteps
+from common.data.loader import Samples
+from common.data.order import SampleOrder, count_steps, make_order
+from common.distributed.job import record_outcome, scratch_folders
+from common.distributed.stopping import Interruption
+from common.distributed.world import World
+from common.errors import MediaError, UserError
+from common.flags import CommonFlags
+
+Flags = TypeVar("Flags", bound=CommonFlags)
+
+REHEARSAL_STEPS = 3  # the first compiles; the last is timed
+TOKENS_TO_HIDE_COMMUNICATION = 4096  # per rank and step; a rule of thumb for 8 GPUs on NVLink
+
+
+@dataclass
+class Run:
+    cfg: CommonFlags
+    world: World
+    data: Samples
+    record: dict[str, Any]  # run.json
+    start: Checkpoint | None
+    order: SampleOrder
+    total_steps: int
+
+    @property
+    def folder(self) -> Path:
+        return self.cfg.save
+
+    @property
+    def steps(self) -> range:
+        """Those still to do."""
+        return range(self.start.step + 1 if self.start else 1, self.total_steps + 1)
+
+    @cached_property
+    def bad_steps(self) -> BadSteps:
+        return BadSteps(self.cfg, lambda step: [self.data.place(one) for one in self.order.of_step(step)], self.world)
+
+    def should_validate(self, step: int) -> bool:
+        return step == self.total_steps or bool(self.cfg.eval_every and step % self.cfg.eval_every == 0)
+
+    def state_after(self, step: int) -> dict[str, Any]:
+        """What a checkpoint holds besides tensors. No generator's state: each step seeds its own draws."""
+        taken, bad = self.order.taken(step), dict(self.data.bad.problems)
+        return {"step": step, "samples_taken": taken, "bad_samples": bad, "run": self.record}
+
+    def last_checkpoint(self) -> Checkpoint:
+        """Once the loop has reached the run's end."""
+        return open_checkpoint(self.folder / "checkpoints" / f"step-{self.total_steps}")
+
+    def pause(self, step: int, reason: str) -> None:
+        """Call this once the step's checkpoint is whole."""
+        self.world.print(f"Stopped after step {step} on {reason}. The same command resumes from there.")
+        self.world.on_main(lambda: record_outcome("interrupted" if isinstance(reason, Interruption) else "finished"))
+
+    def finish(self) -> None:
+        self.world.on_main(lambda: mark_finished(self.folder))
+        if self.cfg.save_only_model:
+            self.world.on_main(lambda: remove_all(self.folder / "checkpoints", self.cfg.keep_best))
+        self.world.on_main(lambda: record_outcome("finished"))
+
+
+class _SameStep(SampleOrder):
+    """For --dry-run: the run's heaviest step, again and again."""
+
+    def __init__(self, order: SampleOrder, steps: int, data: Samples) -> None:
+        super().__init__(order.samples, order.batch_size, order.seed, order.shuffle)
+        batches = (order.of_step(step) for step in range(1, min(steps, 10 * order.steps_per_epoch) + 1))
+        self.heaviest = max(batches, key=lambda samples: sum(data.lengths[sample] for sample in samples))
+
+    def of_step(self, step: int) -> list[int]:
+        return self.heaviest
+
+
+@contextmanager
+def checked_save_folder(cfg: Flags, world: World) -> Iterator[Flags]:
+    """Refuse a --save that is not ours. A --dry-run gets a folder on the same disk, which goes afterwards."""
+    if cfg.save is not None:
+        world.on_main(lambda: check_save_folder(cfg.save, cfg.load))
+    if not cfg.dry_run:
+        yield cfg
+        return
+    wanted = (cfg.save or Path()).absolute()
+    parent = next(folder for folder in (wanted, *wanted.parents) if folder.exists())
+    try:
+        scratch = Path(world.on_main(lambda: tempfile.mkdtemp(prefix=".dry-run-", dir=parent)))
+    except OSError as error:
+        raise UserError(f"cannot write in {parent}: {error.strerror}. Choose another --save.") from None
+    scratch_folders.append(scratch)
+    try:
+        unwanted = {"resume_from": None, "stop_after": None, "time_limit": None, "report_to": ()}
+        yield replace(cfg, save=scratch, save_every=0, save_minutes=0, eval_every=0, **unwanted)  # type: ignore[arg-type]
+        world.barrier()
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def settle_batch_size(cfg: CommonFlags, per_rank: int, world: World) -> None:
+    """For recipes whose original counts samples per device. The first start's total holds on any later layout."""
+    if cfg.global_batch_size is not None:
+        return
+
+    def earlier_size() -> int | None:
+        flags = earlier_flags(cfg.save) if cfg.save else None
+        if flags is None and cfg.resume_from:
+            flags = open_checkpoint(cfg.resume_from).state["run"]["flags"]
+        return flags["global_batch_size"] if flags else None
+
+    ranks = cfg.devices or world.size
+    cfg.global_batch_size = world.on_main(earlier_size) or per_rank * ranks
+    if cfg.global_batch_size != per_rank * ranks:
+        world.print(f"note: the global batch stays {cfg.global_batch_size}, as at the run's first start.")
+
+
+def open_run(cfg: CommonFlags, world: World, data: Samples, fingerprints: Mapping[str, str]) -> Run | None:
+    """Lock the run folder and find where to go on from. None if there is nothing to do. A collective."""
+    fingerprints = {**fingerprints, "number of samples that fit": str(len(data.lengths))}
+    record = world.on_main(lambda: describe_run(cfg, fingerprints))
+    world.on_main(lambda: lock_folder(cfg.save))
+    if world.on_main(lambda: has_finished(cfg.save, record, cfg.leave_results_alone, flag_defaults(cfg))):
+        world.print(f"The run in {cfg.save} has already finished. Nothing was changed.")
+        return None
+    require_shared(cfg.save, world)
+
+    start = world.on_main(lambda: newest_whole(cfg.save / "checkpoints") or _branch_point(cfg, fingerprints))
+    position = (0, 0)
+    if start is not None:
+        earlier = start.state["run"]["fingerprints"]
+        is_same_data = all(earlier.get(name) == value for name, value in fingerprints.items())
+        position = (start.step, start.state["samples_taken"] if is_same_data else 0)
+        if is_same_data:
+            data.bad.problems |= world.on_main(lambda: _still_unreadable(data, start.state["bad_samples"]))
+        else:
+            world.print("The data is not the checkpoint's, so it is read from its beginning.")
+    order = make_order(cfg, len(data.lengths), position)
+    total_steps = count_steps(cfg, order)
+    if total_steps < position[0]:
+        raise UserError(
+            f"the checkpoint is at step {position[0]}, past --train-iters, which counts from the run's start."
+        )
+    if cfg.stop_after and cfg.stop_after <= position[0] and cfg.stop_after < total_steps:
+        world.print(f"The run is already at step {position[0]}. Raise --stop-after, or leave it out, to go on.")
+        return None
+    if cfg.dry_run:
+        order, total_steps = _SameStep(order, total_steps, data), REHEARSAL_STEPS
+
+    _warn_of_idle_ranks(cfg, world, data)
+    record = world.on_main(lambda: record_run(cfg.save, record, position[0]))
+    return Run(cfg, world, data, record, start, order, total_steps)
+
+
+def _still_unreadable(data: Samples, earlier: Iterable[str]) -> dict[int, str]:
+    """A file that the user has repaired no longer counts against the budget."""
+    problems = {}
+    for sample in map(int, earlier):
+        try:
+            data.load(sample)
+        except MediaError as error:
+            problems[sample] = f"{data.place(sample)}: {error}"
+    return problems
+
+
+def _branch_point(cfg: CommonFlags, fingerprints: Mapping[str, str]) -> Checkpoint | None:
+    if cfg.resume_from is None:
+        return None
+    checkpoint = open_checkpoint(cfg.resume_from)
+    if checkpoint.state["run"]["fingerprints"][MODEL] != fingerprints[MODEL]:
+        base = checkpoint.state["run"]["flags"]["load"]
+        raise UserError(f"--resume-from holds only what trained, so --load must be its base model, {base}.")
+    return checkpoint
+
+
+def _warn_of_idle_ranks(cfg: CommonFlags, world: World, data: Samples) -> None:
+    samples = min(cfg.global_batch_size, len(data.lengths))
+    tokens_per_rank = samples * sum(data.lengths) / len(data.lengths) / world.size
+    if samples < world.size:
+        world.print(f"warning: {world.size - samples} of {world.size} ranks may sit idle. Raise --global-batch-size.")
+    elif world.size > 1 and world.device.type != "cpu" and tokens_per_rank < TOKENS_TO_HIDE_COMMUNICATION:
+        world.print(
+            f"warning: with {tokens_per_rank:.0f} tokens a rank in each step, devices will mostly wait for "
+            "communication. Raise --global-batch-size."
+        )

@@ -1,0 +1,235 @@
+"""The run folder's record: what was run, on what, and whether it finished."""
+
+import dataclasses
+import json
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from common.data.script_files import PACKAGES, PROJECT, named_by_flags
+from common.data.text_files import read_json_object
+from common.distributed import fallbacks
+from common.errors import UserError, list_problems
+from common.files import file_fingerprint, make_folder, write_json
+from common.flags import CommonFlags, flag_name
+
+FORMAT = "plainloop-run"
+FORMAT_VERSION = 1
+LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "peft", "pillow", "numpy")
+
+# A run's own files, as opposed to its model's. They are left behind when the model is loaded.
+RUN_FILES = (
+    *("run.json", "source", "metrics.jsonl", "curves.png", "checkpoints"),
+    *("demo", "demo.json", "tensorboard", "wandb", "profile.json", "samples", "completions.jsonl"),
+)
+DEMO_MARK = "demo/.plainloop"
+
+
+def is_run_folder(folder: Path) -> bool:
+    try:
+        return read_json_object(folder / "run.json").get("format") == FORMAT
+    except UserError:
+        return False
+
+
+def check_save_folder(folder: Path, load: str | None) -> None:
+    """Refuse a --save in which we would overwrite something that is not ours. Writes nothing."""
+    if load is not None and Path(load).expanduser().resolve() == folder.resolve():
+        raise UserError("--save is the same folder as --load. Choose a new one, so that the model is kept.")
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"--save {folder} is a file. Give a folder.")
+    names = [path.name for path in folder.glob("*") if not path.name.startswith(".")]
+    if names and not is_run_folder(folder) and not (names == ["demo"] and (folder / DEMO_MARK).exists()):
+        raise UserError(f"--save {folder} is not empty and is not a plainloop run. Choose a new folder.")
+
+
+def make_demo_folder(folder: Path, fill: Callable[[Path], None]) -> Path:
+    """Where --demo keeps its model and data. It appears whole, marked so that `check_save_folder` knows it."""
+    if not (folder / DEMO_MARK).exists():
+        make_folder(folder)
+        transformers.logging.disable_progress_bar()  # one for each tiny file saved
+        with tempfile.TemporaryDirectory(prefix=".demo-", dir=folder) as scratch:
+            Path(scratch, "demo").mkdir()
+            fill(Path(scratch, "demo"))
+            Path(scratch, DEMO_MARK).touch()
+            if not (folder / DEMO_MARK).exists():  # a second job may have been quicker
+                Path(scratch, "demo").rename(folder / "demo")
+    return folder / "demo"
+
+
+def describe_run(cfg: CommonFlags, fingerprints: Mapping[str, str]) -> dict[str, Any]:
+    """This job's run.json."""
+    # Scores on other data could not be ranked against those of the checkpoints so far.
+    ranked_by = (
+        {"data that --keep-best ranks by": file_fingerprint(cfg.val_path)} if cfg.keep_best and cfg.val_path else {}
+    )
+    return {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "id": uuid.uuid4().hex[:16],
+        "finished": False,
+        "command": sys.argv,
+        "working_directory": str(Path.cwd()),
+        "flags": json.loads(json.dumps(dataclasses.asdict(cfg), default=str)),
+        "fingerprints": {**fingerprints, **ranked_by},
+        "versions": {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
+        "git_commit": _git_commit(),
+        "fallbacks": {},
+    }
+
+
+def earlier_flags(folder: Path) -> dict[str, Any] | None:
+    """Those of the folder's run, unless it has nothing to lose."""
+    if not is_run_folder(folder):
+        return None
+    earlier, metrics = read_json_object(folder / "run.json"), folder / "metrics.jsonl"
+    has_begun = any(folder.glob("checkpoints/step-*")) or (metrics.exists() and metrics.stat().st_size)
+    return earlier.get("flags") if has_begun or earlier.get("finished") else None
+
+
+def flag_defaults(cfg: CommonFlags) -> dict[str, Any]:
+    """As run.json would hold them."""
+    defaults = {}
+    for field in dataclasses.fields(cfg):
+        defaults[field.name] = (
+            field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        )
+    return json.loads(json.dumps(defaults, default=str))
+
+
+def has_finished(
+    folder: Path, record: Mapping[str, Any], free_flags: frozenset[str], defaults: Mapping[str, Any] | None = None
+) -> bool:
+    """Refuses a job that is not the folder's own run. A longer run is the same one, and has not finished.
+
+    A flag that the script has gained since the run began counts as having had its value in `defaults`.
+    """
+    if not is_run_folder(folder):
+        return False
+    earlier = read_json_object(folder / "run.json")
+    if earlier["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{folder} was written by a newer plainloop. Upgrade to use it.")
+    if (was := earlier_flags(folder)) is None:
+        return False
+
+    now, has_checkpoint = record["flags"], any(folder.glob("checkpoints/step-*"))
+    (old_unit, old_length), (unit, length) = _length(was), _length(now)
+    is_longer = unit == old_unit and length > old_length
+    free_flags |= {unit} if unit == old_unit and length >= old_length else set()
+    changes = [
+        f"{flag_name(name)} was {value}, and is now {now[name]}"
+        for name, value in was.items()
+        if name not in free_flags and now.get(name, value) != value
+    ]
+    changes += _added_or_removed_flags(earlier, record, free_flags, defaults or {})
+    fingerprints = earlier["fingerprints"].items()
+    changes += [
+        f"the {name} differs" for name, value in fingerprints if record["fingerprints"].get(name, value) != value
+    ]
+    if changes:
+        heading = f"{folder} holds another run. Undo these, or give a new --save (--resume-from keeps the progress):"
+        raise UserError(list_problems(heading, changes))
+    if is_longer and earlier["finished"] and not has_checkpoint:
+        raise UserError(f"{folder} has no checkpoint to go on from. Give it as --load, with a new --save.")
+    if was["data_dir"] != now["data_dir"] and not (earlier["finished"] and not is_longer):
+        print(f"note: --data-dir was {was['data_dir']}. Its files are taken to be the same ones, moved.", flush=True)
+    if is_longer:
+        print(f"note: {flag_name(unit)} grows from {old_length} to {length}; the schedule stretches.", flush=True)
+    return earlier["finished"] and not is_longer
+
+
+def _added_or_removed_flags(
+    earlier: Mapping[str, Any], record: Mapping[str, Any], free_flags: frozenset[str], defaults: Mapping[str, Any]
+) -> list[str]:
+    was, now, changes = earlier["flags"], record["flags"], []
+    for name in sorted(defaults.keys() - was.keys() - free_flags):
+        is_filled_in = defaults[name] is None and not _is_given(name, record)  # by `validate`, so it is the default
+        if now[name] != defaults[name] and not is_filled_in:
+            changes.append(f"{flag_name(name)} is new, so it was {defaults[name]}, and is now {now[name]}")
+    for name in sorted(was.keys() - now.keys() - free_flags):
+        if _is_given(name, earlier):
+            changes.append(f"{flag_name(name)} was {was[name]}, and this script has no such flag")
+    return changes
+
+
+def _is_given(name: str, record: Mapping[str, Any]) -> bool:
+    return any(word.partition("=")[0].replace("_", "-") == flag_name(name) for word in record["command"])
+
+
+def record_run(folder: Path, record: dict[str, Any], steps_done: int) -> dict[str, Any]:
+    """Write run.json and source/. A run that resumes keeps its id, and any source that has since changed."""
+    is_resumed = steps_done > 0 and is_run_folder(folder)
+    if is_resumed:
+        earlier = read_json_object(folder / "run.json")
+        record = record | {"id": earlier["id"], "fallbacks": earlier.get("fallbacks", {})}
+    write_json(folder / "run.json", record)
+
+    edited = []
+    for relative, content in _project_files().items():
+        copy = folder / "source" / relative
+        if copy.exists() and copy.read_bytes() == content:
+            continue
+        if is_resumed and copy.exists():
+            edited.append(str(relative))
+            kept = folder / "source" / f"until-step-{steps_done}" / relative
+            if not kept.exists():
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                copy.rename(kept)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(content)
+    if edited:
+        print(f"note: {', '.join(edited)} changed; the earlier text is in source/until-step-{steps_done}.", flush=True)
+    return record
+
+
+def record_fallbacks(folder: Path) -> None:
+    """Adds this job's to those of the run's earlier jobs."""
+    if is_run_folder(folder):
+        record = read_json_object(folder / "run.json")
+        write_json(folder / "run.json", record | {"fallbacks": record.get("fallbacks", {}) | fallbacks.taken})
+
+
+def mark_finished(folder: Path) -> None:
+    write_json(folder / "run.json", read_json_object(folder / "run.json") | {"finished": True})
+    for scratch in folder.glob(".demo-*"):  # of a demo that was killed while it made its data
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _length(flags: Mapping[str, Any]) -> tuple[str, float]:
+    return ("train_iters", flags["train_iters"]) if flags["train_iters"] else ("epochs", flags["epochs"] or 1)
+
+
+def _project_files() -> dict[Path, bytes]:
+    """The script, the project files it imported and the code that its flags name, since people edit them all."""
+    script = Path(sys.argv[0]).resolve()
+    files = {Path(script.name): script} if script.is_file() else {}
+    for name, module in list(sys.modules.items()):
+        package, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
+        is_ours = package in PACKAGES
+        root, own = PROJECT if is_ours else script.parent, f"{script.parent}/{package}"
+        if not isinstance(file, str) or not (is_ours or (root.name != "site-packages" and file.startswith(own))):
+            continue
+        path = Path(file).resolve() if is_ours else Path(file)
+        if path.suffix == ".py" and (path.is_relative_to(root / package) or path == root / f"{package}.py"):
+            files[path.relative_to(root)] = path
+    for path in named_by_flags:
+        if path not in files.values():
+            is_name_taken = Path(path.name) in files
+            files[Path(path.parent.name, path.name) if is_name_taken else Path(path.name)] = path
+    return {relative: path.read_bytes() for relative, path in files.items() if path.is_file()}
+
+
+def _git_commit() -> str | None:
+    if not (PROJECT / ".git").exists() or not shutil.which("git"):
+        return None
+    git = subprocess.run(["git", "-C", PROJECT, "rev-parse", "HEAD"], capture_output=True, text=True, check=False)
+    return git.stdout.strip() if git.returncode == 0 else None

@@ -1,0 +1,112 @@
+"""This rank's micro-batches, step by step, made ahead of time by worker processes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+
+from common.data.faults import BadSamples
+from common.data.order import SampleOrder
+from common.data.packing import plan_passes
+from common.data.workers import in_workers
+from common.distributed.world import World
+from common.errors import MediaError
+from common.flags import CommonFlags
+
+Batch = TypeVar("Batch", covariant=True)
+Tensors = TypeVar("Tensors")
+
+
+class Samples(Protocol):
+    """What a run needs of a recipe's data."""
+
+    bad: BadSamples
+
+    @property
+    def lengths(self) -> Sequence[int]:
+        """Tokens in each sample, known without decoding any media."""
+
+    def place(self, sample: int) -> str:
+        """Where the user finds the sample: its file and line."""
+
+    def load(self, sample: int) -> Any:
+        """The sample with its media decoded. A MediaError drops it whole."""
+
+
+class Packable(Samples, Protocol[Batch]):
+    """What the loader needs."""
+
+    def collate(self, loaded: list[Any], on_all_ranks: list[int]) -> Batch:
+        """Pack what was loaded, which may be nothing. `on_all_ranks` are all the samples of the same pass."""
+
+
+class _Pass(NamedTuple):
+    step: int
+    samples: list[int]
+    on_all_ranks: list[int]
+    ends_step: bool
+
+
+def training_batches(
+    data: Packable[Batch], order: SampleOrder, steps: range, cfg: CommonFlags, world: World
+) -> Iterator[tuple[int, list[Batch]]]:
+    """Each step with its micro-batches. Every rank gets the same number of them."""
+    micro_batches, problems = [], {}
+    for one_pass, batch, found in _load(data, ((step, order.of_step(step)) for step in steps), cfg, world):
+        micro_batches.append(batch)
+        problems.update(found)
+        if one_pass.ends_step:
+            _share(problems, data, world)
+            # Dropout then owes nothing to earlier steps, so a resumed run draws the same.
+            torch.manual_seed(hash((cfg.seed, one_pass.step, world.rank)))
+            yield one_pass.step, micro_batches
+            micro_batches, problems = [], {}
+
+
+def validation_batches(data: Packable[Batch], cfg: CommonFlags, world: World) -> Iterator[Batch]:
+    """Every sample once, over all ranks."""
+    for _, batch, problems in _load(data, [(0, list(range(len(data.lengths))))], cfg, world):
+        _share(problems, data, world)
+        yield batch
+
+
+def to_device(value: Tensors, device: torch.device) -> Tensors:
+    """Move the tensors in a batch (a named tuple, perhaps with dicts) without waiting for the copies."""
+    moved: Any = value
+    if isinstance(value, torch.Tensor):
+        moved = value.to(device, non_blocking=True)
+    elif isinstance(value, dict):
+        moved = {key: to_device(item, device) for key, item in value.items()}
+    elif isinstance(value, tuple) and hasattr(value, "_fields"):
+        moved = type(value)(*(to_device(item, device) for item in value))
+    return moved
+
+
+def _share(problems: dict[int, str], data: Samples, world: World) -> None:
+    """A collective on the host, so it is also where ranks wait for a peer's slow disk without timing out."""
+    if world.sum(len(problems)):
+        data.bad.add({sample: text for found in world.gather(problems) for sample, text in found.items()}, world)
+
+
+def _load(
+    data: Packable[Batch], steps: Iterable[tuple[int, list[int]]], cfg: CommonFlags, world: World
+) -> Iterator[tuple[_Pass, Batch, dict[int, str]]]:
+    def passes() -> Iterator[_Pass]:
+        for step, samples in steps:
+            lengths = [data.lengths[sample] for sample in samples]
+            plan = plan_passes(lengths, world.size, cfg.micro_batch_tokens, cfg.micro_batch_size)
+            for number, shares in enumerate(plan, 1):
+                mine = [samples[index] for index in shares[world.rank]]
+                everyones = [samples[index] for share in shares for index in share]
+                yield _Pass(step, mine, everyones, ends_step=number == len(plan))
+
+    def make(one_pass: _Pass) -> tuple[_Pass, Batch, dict[int, str]]:
+        loaded, problems = [], {}
+        for sample in one_pass.samples:
+            try:
+                loaded.append(data.load(sample))
+            except MediaError as error:
+                problems[sample] = f"{data.place(sample)}: {error}"
+        return one_pass, data.collate(loaded, one_pass.on_all_ranks), problems
+
+    return in_workers(make, passes(), cfg.num_workers, pin_memory=world.device.type != "cpu")

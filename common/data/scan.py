@@ -1,0 +1,107 @@
+"""A first pass over all records, shared among ranks and workers and kept on disk in pieces."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from common.data.script_files import PROJECT, script_fingerprint
+from common.data.workers import in_workers
+from common.distributed.progress import progress
+from common.distributed.world import World
+from common.errors import UserError
+from common.files import digest, file_fingerprint, file_stamp, write_text
+from common.flags import CommonFlags
+
+RECORDS_PER_PIECE = 256
+# What the recipes' readers are built on, as patterns from the project's root.
+SHARED_READERS = ("common/data/*.py", "common/pretrained/vocabulary.py", "recipes/shared/*.py")
+
+
+class Scanned(NamedTuple):
+    results: list[Any]  # None for a bad record
+    problems: dict[int, str]  # by record
+
+
+def scan(
+    path: Path,
+    count: int,
+    measure: Callable[[int], Any],
+    key: Any,
+    cfg: CommonFlags,
+    world: World,
+    media_of: Callable[[int], Iterable[Path]] = lambda record: (),
+    thorough: bool = False,
+) -> Scanned:
+    """`measure` of every record, as JSON values, on every rank. A UserError marks its record as bad. A collective.
+
+    `key` holds all that the results depend on, script and media aside: a piece is redone when the size or
+    time of one of its files changes. A `thorough` scan, which decodes, serves a quick one too.
+    """
+    folder = cache_root(cfg) / digest([key, script_fingerprint(cfg)])
+    roots = digest([Path.cwd(), path, cfg.data_dir])
+
+    def scan_piece(piece: int) -> tuple[dict[str, Any], str | None]:
+        records = range(piece * RECORDS_PER_PIECE, min((piece + 1) * RECORDS_PER_PIECE, count))
+        file, kept = folder / f"{piece}.json", {}
+        with suppress(OSError, ValueError):
+            kept = json.loads(file.read_text())
+        serves = kept.get("thorough") in (True, thorough)
+        # Finding the records' files means parsing them, which is most of a scan.
+        if serves and kept["roots"] == roots and kept["has_all"] and kept["stamp"] == _stamp(kept["media"]):
+            return kept["found"], None
+        media = [str(one.absolute()) for record in records for one in _unless_bad(media_of, record)]
+        stamp = _stamp(media)
+        if serves and kept["stamp"] == stamp:
+            return kept["found"], None
+
+        kept = {"roots": roots, "media": media, "has_all": all(map(os.path.exists, media)), "stamp": stamp}
+        found: dict[str, list[Any]] = {"results": [], "problems": []}
+        for record in records:
+            try:
+                found["results"].append(measure(record))
+            except UserError as error:
+                found["results"].append(None)
+                found["problems"].append([record, str(error)])
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            write_text(file, json.dumps(kept | {"thorough": thorough, "found": found}))
+        except OSError as error:
+            return found, error.strerror
+        return found, None
+
+    pieces = range(math.ceil(count / RECORDS_PER_PIECE))
+    mine = pieces[world.rank :: world.size]
+    scanned = in_workers(scan_piece, mine, cfg.num_workers if len(mine) > 1 else 0)
+    shares = world.gather(list(progress(scanned, f"Scanning {path.name}", len(mine), world.is_main)))
+    in_order = [shares[piece % world.size][piece // world.size] for piece in pieces]
+    if failure := next((failure for _, failure in in_order if failure), None):
+        world.print(f"The scan of {path.name} is not cached in {folder} ({failure}). Choose another --cache-dir.")
+    results, problems = ([one for found, _ in in_order for one in found[part]] for part in ("results", "problems"))
+    return Scanned(results, dict(problems))
+
+
+def code_fingerprint(recipe_file: str) -> str:
+    """For a scan's key: the recipe that this file is in and the readers that it uses, since people edit them."""
+    shared = [path for pattern in SHARED_READERS for path in sorted(PROJECT.glob(pattern))]
+    files = [*sorted(Path(recipe_file).parent.rglob("*.py")), *shared]
+    return digest([version("transformers"), *map(file_fingerprint, files)])
+
+
+def cache_root(cfg: CommonFlags) -> Path:
+    return cfg.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "plainloop"
+
+
+def _unless_bad(media_of: Callable[[int], Iterable[Path]], record: int) -> Iterable[Path]:
+    try:
+        return media_of(record)
+    except UserError:
+        return ()
+
+
+def _stamp(media: list[str]) -> str:
+    return digest(list(map(file_stamp, media)))

@@ -1,0 +1,89 @@
+"""Running a function over tasks in worker processes, in order and a little ahead."""
+
+import os
+import resource
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from common.distributed.stopping import STOP_SIGNALS
+from common.errors import UserError
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+CAN_TELL_SENDERS = hasattr(signal, "sigwaitinfo")  # macOS cannot
+
+
+def in_workers(
+    work: Callable[[Task], Result], tasks: Iterable[Task], workers: int, pin_memory: bool = False
+) -> Iterator[Result]:
+    """With no workers, the work is done in this process."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(ValueError):  # each tensor from a worker holds a file descriptor, and a step keeps many
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    loader = DataLoader(
+        _Work(work),
+        sampler=tasks,
+        batch_size=None,
+        collate_fn=lambda result: result,
+        num_workers=min(workers, cores),
+        multiprocessing_context="fork" if workers else None,  # workers share the records instead of copying
+        pin_memory=pin_memory,
+        worker_init_fn=_obey_only_the_rank if CAN_TELL_SENDERS else None,
+        generator=torch.Generator(),  # keeps the loader from drawing on dropout's generator
+    )
+    # torchrun and slurm signal workers too, and a dead worker would crash its rank before the
+    # checkpoint. Workers inherit this mask, and end by themselves when their rank does.
+    blocked = [one for one in STOP_SIGNALS if CAN_TELL_SENDERS or one != signal.SIGTERM]
+    earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+    try:
+        results = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
+    for result in results:
+        if isinstance(result, UserError):
+            raise result
+        yield result
+
+
+def _obey_only_the_rank(worker: int) -> None:
+    """A rank that exits with its loader still open sends each worker TERM, and waits for it without a limit."""
+
+    def watch() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class _Work(Dataset):
+    def __init__(self, work: Callable[[Any], Any]) -> None:
+        self.work = work
+
+    def __getitem__(self, task: Any) -> Any:
+        try:
+            return _shared(self.work(task))
+        except UserError as error:  # returned, since DataLoader would put a traceback in its message
+            return error
+
+
+def _shared(result: Any) -> Any:
+    """Left to the queue's own thread, a failure to share would drop the result and hang the job."""
+    try:
+        for leaf in tree_leaves(result) if get_worker_info() else []:
+            if isinstance(leaf, torch.Tensor):
+                leaf.share_memory_()
+    except (RuntimeError, OSError) as error:
+        raise UserError(
+            f"a loader worker cannot hand over its batch ({str(error)[:120]}). Enlarge /dev/shm "
+            "(docker run --shm-size), or lower --num-workers; 0 needs no shared memory."
+        ) from None
+    return result

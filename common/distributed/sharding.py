@@ -1,0 +1,136 @@
+"""From a model without storage to one that is sharded and ready for its weights."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from common.distributed.single_process import WorkingWeights
+from common.distributed.world import World
+from common.errors import UserError
+from common.flags import CommonFlags, compute_dtype
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Build modules without weights. Buffers stay real: rotary frequencies are in no checkpoint."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        if parameter.is_meta:  # the second name of a tied weight
+            return parameter
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def set_storage_dtypes(model: nn.Module, dtype: torch.dtype) -> None:
+    """Trained weights are float32, since small updates round away in bf16. The rest are `dtype`."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+
+
+def allocate(model: nn.Module, device: torch.device) -> None:
+    """Give the parameters uninitialised storage, keeping the buffers' values and tied weights tied."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    first_names: dict[nn.Parameter, str] = {}
+    ties = {name: first_names.setdefault(p, name) for name, p in model.named_parameters(remove_duplicate=False)}
+    model.to_empty(device=device)
+    for name, first_name in ties.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, model.get_parameter(first_name))
+    for name, value in buffers.items():
+        model.get_buffer(name).copy_(value)
+
+
+def distribute(model: nn.Module, blocks: Iterable[nn.Module], cfg: CommonFlags, world: World) -> None:
+    """`shard` over several ranks. One process alone has nothing to gather, and is faster without FSDP."""
+    if world.size > 1:
+        shard(model, blocks, cfg, world)
+        return
+    dtype = compute_dtype(cfg.precision, world.device)
+    set_storage_dtypes(model, dtype)
+    allocate(model, world.device)
+    vars(model)["working_weights"] = WorkingWeights(model, _device_mesh(world, shard_within_node=False), dtype)
+
+
+def shard(model: nn.Module, blocks: Iterable[nn.Module], cfg: CommonFlags, world: World) -> None:
+    """Shard each block, then the root, and allocate this rank's slices. Gradients are summed over ranks."""
+    dtype = compute_dtype(cfg.precision, world.device)
+    set_storage_dtypes(model, dtype)
+    mesh = _device_mesh(world, cfg.shard_within_node)
+    # Inputs are not cast: rotary angles must stay float32.
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in (*blocks, model):
+        sharded = fully_shard(module, mesh=mesh, mp_policy=policy)
+        if world.size > 1:
+            # The loss is already divided by a global count. gloo needs the second call too.
+            sharded.set_gradient_divide_factor(1)
+            sharded.set_force_sum_reduction_for_comms(True)
+    allocate(model, world.device)
+
+
+def _device_mesh(world: World, shard_within_node: bool) -> DeviceMesh:
+    if not shard_within_node or world.local_size == world.size:
+        return init_device_mesh(world.device.type, (world.size,), mesh_dim_names=("shard",))
+    if len(set(world.gather(world.local_size))) > 1:
+        raise UserError("--shard-within-node needs the same number of processes on every node.")
+    ranks = torch.arange(world.size, dtype=torch.int).view(-1, world.local_size)  # (nodes, ranks of a node)
+    # init_device_mesh would give these groups the back end's default timeout instead of ours.
+    groups: Any = [
+        dist.new_subgroups_by_enumeration(rows.tolist(), world.device_timeout)[0] for rows in (ranks.T, ranks)
+    ]
+    return DeviceMesh.from_group(groups, world.device.type, ranks, mesh_dim_names=("replicate", "shard"))
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward pass, the root still shows its gathered parameters."""
+    for unit in _units(model):
+        unit.reshard()
+
+
+def _units(model: nn.Module) -> list[FSDPModule | WorkingWeights]:
+    if "working_weights" in vars(model):
+        return [vars(model)["working_weights"]]
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
+
+
+@contextmanager
+def gathered(model: nn.Module) -> Iterator[None]:
+    """Whole weights on every rank, in the compute type. Entering is a collective; after that a rank
+    may work alone, calling blocks by `plain_forward`. Their storage is freed on leaving."""
+    for unit in _units(model):
+        unit.unshard()
+    try:
+        yield
+    finally:
+        reshard(model)
+
+
+def plain_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """A block without FSDP's hooks, compilation or recomputation."""
+    return type(block).forward(block, *args, **kwargs)
+
+
+def fill_rows(parameter: Tensor, rows: Tensor) -> None:
+    """Set a parameter's first rows from values that every rank has."""
+    local, first_row = local_rows(parameter)
+    mine = rows[first_row : first_row + len(local)]
+    local[: len(mine)].copy_(mine)
+
+
+def local_rows(parameter: Tensor) -> tuple[Tensor, int]:
+    """This rank's slice of a parameter or gradient, and the row of the whole at which it starts."""
+    if not isinstance(parameter, DTensor):
+        return parameter.detach(), 0
+    mesh = parameter.device_mesh
+    rows_per_rank = -(-len(parameter) // mesh.size(mesh.ndim - 1))  # as torch.chunk cuts
+    with torch.no_grad():
+        return parameter.to_local().detach(), rows_per_rank * mesh.get_local_rank("shard")

@@ -1,0 +1,47 @@
+"""Which blocks are compiled, and which recompute their activations."""
+
+import os
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from common.distributed.compiling import compile_for_any_length
+from common.distributed.compiling import (
+    keep_compile_caches_on_the_node as keep_compile_caches_on_the_node,  # a released name
+)
+from common.distributed.cpu_products import lacks_bf16_instructions, multiply_in_float32
+from common.flags import CommonFlags, compute_dtype
+
+
+def tune_blocks(blocks: Iterable[nn.Module], cfg: CommonFlags, device: torch.device) -> None:
+    """Apply --recompute, --compile, --no-compile and --deterministic.
+
+    Only `forward` is replaced, so parameters keep their names and FSDP's hooks stay outside the graph.
+    """
+    if cfg.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if should_compile(cfg, device) and device.type != "cpu":
+        # Graphs are tied to the thread count, and the thread that recomputes inherits the 1 that
+        # the loader's pinning thread sets. With another count here, each block would compile twice.
+        torch.set_num_threads(1)
+    for block in blocks:
+        if compute_dtype(cfg.precision, device) == torch.bfloat16 and lacks_bf16_instructions(device):
+            multiply_in_float32(block)
+        if should_compile(cfg, device):
+            block.forward = compile_for_any_length(block.forward)
+        if cfg.recompute and not getattr(block, "recomputes_by_itself", False):
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def tuned_modules(model: Any) -> list[nn.Module]:
+    """What `tune_blocks` is for: a root module's blocks, and its language-model head if it has one."""
+    return [*model.blocks, *([model.target_log_probs] if hasattr(model, "target_log_probs") else [])]
+
+
+def should_compile(cfg: CommonFlags, device: torch.device) -> bool:
+    return cfg.compile or (device.type == "cuda" and not cfg.no_compile)

@@ -1,0 +1,98 @@
+"""The process group and this process's device. Plain `python` is a world of one."""
+
+import gc
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from common.distributed import npu
+from common.distributed.job import meet, stop_watching
+from common.distributed.progress import say
+from common.errors import UserError
+
+T = TypeVar("T")
+
+# Ranks wait on the host for one rank's slow work (a download, a scan, an export), never on the devices.
+HOST_TIMEOUT = timedelta(hours=6)
+
+
+@dataclass(frozen=True)
+class World:
+    """Every method but `print` is a collective: all ranks must call it, in the same order."""
+
+    rank: int
+    size: int
+    local_rank: int  # within the node
+    local_size: int
+    device: torch.device
+    device_timeout: timedelta
+    host_group: dist.ProcessGroup  # gloo, so that exchanging Python values never stalls the device
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def print(self, message: str) -> None:
+        if self.is_main:
+            say(message)
+
+    def barrier(self) -> None:
+        dist.barrier(self.host_group)
+
+    def sum(self, value: float | torch.Tensor) -> Any:
+        """A number's total over the ranks, as a number; a tensor's, as a tensor on its device."""
+        if isinstance(value, torch.Tensor):
+            total = value.detach().clone()
+            dist.all_reduce(total, group=self.host_group if total.is_cpu else None)
+            return total
+        return self.sum(torch.tensor(value, dtype=torch.float64)).item()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 while the others wait, and give all of them its result."""
+        return self.gather(work() if self.is_main else None)[0]  # type: ignore[return-value]
+
+
+def pick_device() -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type == "mps":  # FSDP has no collectives on Apple GPUs
+        return torch.device("cpu")
+    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.accelerator.device_count()
+    if index >= count:
+        raise UserError(f"this node has {count} devices, but more processes. Lower --nproc-per-node.")
+    torch.accelerator.set_device_index(index)
+    if accelerator.type == "npu":
+        npu.prepare()
+    return torch.device(accelerator.type, index)
+
+
+@contextmanager
+def join_world(timeout_seconds: float = 600) -> Iterator[World]:
+    """Join torchrun's process group. The timeout is for collectives on the devices."""
+    # The libraries' objects never go. Otherwise each full collection walks them all, and forked workers copy them.
+    gc.freeze()
+    store, rank, size = meet()
+    device, timeout = pick_device(), timedelta(seconds=timeout_seconds)
+    store.add("arrived", 1)
+    while store.add("arrived", 0) < size:  # on a shared disk, imports can take one node minutes longer
+        time.sleep(0.05)
+    backend = dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    host_group: Any = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
+    local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    yield World(rank, size, local_rank, local_size, device, timeout, host_group)
+    stop_watching()
+    dist.barrier(host_group)
+    dist.destroy_process_group()

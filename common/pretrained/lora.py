@@ -1,0 +1,79 @@
+"""LoRA through peft, so that the adapters load wherever peft does."""
+
+import copy
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from common.distributed.sharding import fill_rows, local_rows
+from common.flags import CommonFlags
+from common.pretrained.new_tokens import NEW_ROWS
+
+
+def add_lora(model: nn.Module, targets: list[str], cfg: CommonFlags, use_rslora: bool = False) -> None:
+    """Wrap the named linear layers. Afterwards only their adapters require gradients."""
+    from peft import LoraConfig, inject_adapter_in_model  # takes seconds to import
+
+    config = LoraConfig(
+        r=cfg.lora_rank,
+        lora_alpha=2 * cfg.lora_rank if cfg.lora_alpha is None else cfg.lora_alpha,
+        lora_dropout=cfg.lora_dropout,
+        target_modules=targets,
+        use_rslora=use_rslora,
+    )
+    inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
+    # peft shortens a long list to endings, which could match towers that only the full model has.
+    config.target_modules = targets
+    config.base_model_name_or_path = cfg.load
+
+
+def lora_flags(recorded: Mapping[str, Any]) -> CommonFlags:
+    """What `add_lora` needs, from a run's recorded flags."""
+    return CommonFlags(**{name: recorded[name] for name in ("load", "lora_rank", "lora_alpha", "lora_dropout")})
+
+
+def is_lora_weight(name: str) -> bool:
+    return ".lora_A." in name or ".lora_B." in name
+
+
+def name_without_lora(name: str) -> str:
+    return name.replace(".base_layer.", ".")
+
+
+def initialise_lora(model: nn.Module, seed: int) -> None:
+    """peft's distribution, drawn whole on every rank, so that it does not depend on the layout."""
+    for name, parameter in model.named_parameters():
+        if ".lora_B." in name:
+            local_rows(parameter)[0].zero_()
+        elif ".lora_A." in name:
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+            bound = parameter.size(1) ** -0.5
+            whole = torch.empty(parameter.shape).uniform_(-bound, bound, generator=generator)
+            fill_rows(parameter, whole)
+
+
+def lora_update(model: nn.Module, weight_name: str, adapter: Mapping[str, Tensor]) -> Tensor:
+    """What merging adds to `<layer>.base_layer.weight`: (out, in), in float32."""
+    layer = weight_name.removesuffix(".base_layer.weight")
+    scale = model.get_submodule(layer).scaling["default"]  # type: ignore[index]
+    return scale * adapter[f"{layer}.lora_B.default.weight"] @ adapter[f"{layer}.lora_A.default.weight"]
+
+
+def save_adapter(model: nn.Module, trained: Mapping[str, Tensor], folder: Path) -> None:
+    """peft's files. Modules that trained in full go in too, so that base plus adapter is the export."""
+    config: Any = copy.copy(model.peft_config["default"])  # type: ignore[index]
+    config.inference_mode = True
+    whole = [name for name in trained if not is_lora_weight(name) and not name.startswith(f"{NEW_ROWS}.")]
+    config.modules_to_save = sorted({name.rpartition(".")[0] for name in whole}) or None
+    names = {name: name.replace(".default.", ".") for name in trained}
+    if (rows := getattr(model, NEW_ROWS, None)) is not None:
+        config.trainable_token_indices = dict.fromkeys(rows.tables.values(), rows.id_list)
+        names |= {f"{NEW_ROWS}.{n}": f"{path}.token_adapter.trainable_tokens_delta" for n, path in rows.tables.items()}
+    config.save_pretrained(folder)
+    tensors = {f"base_model.model.{names[name]}": value for name, value in trained.items()}
+    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})

@@ -1,0 +1,175 @@
+"""A model folder in the hub's layout: reading and writing its safetensors piece by piece."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from common.data.text_files import read_json_object
+from common.errors import UserError
+from common.files import write_json
+
+INDEX = "model.safetensors.index.json"
+FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+TOKENIZER_FILES = [
+    "tokenizer*.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+]
+PROCESSOR_FILES = [*TOKENIZER_FILES, "*processor_config.json", "chat_template.*"]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * FLOAT_TYPES[self.dtype].itemsize
+
+
+@dataclass(frozen=True)
+class StoredTensor(TensorSpec):
+    file: Path
+    start: int  # in bytes, from the file's beginning
+    end: int
+
+
+class Weights(Protocol):
+    """Named tensors that can be read a few rows at a time."""
+
+    path: Path
+
+    @property
+    def tensors(self) -> Mapping[str, TensorSpec]: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def read(self, key: str, start: int = 0, stop: int | None = None) -> Tensor: ...
+
+
+class ModelFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not (path / "config.json").is_file():
+            if any(path.glob("checkpoints/step-*")):
+                raise UserError(
+                    f"{path} is a run that has not finished, so it has no config.json. Rerun its command, or make a "
+                    f"model of a checkpoint: python -m recipes.<recipe>.export {path}/checkpoints/step-N --save FOLDER"
+                )
+            raise UserError(f"{path} has no config.json, so it is not a model folder or a finished run.")
+        self.config: dict[str, Any] = read_json_object(path / "config.json")
+
+    @cached_property
+    def shards(self) -> list[Path]:
+        """The model's weight files. Other safetensors files in the folder are not among them."""
+        if (self.path / "model.safetensors").is_file():  # transformers, too, prefers it to an index
+            return [self.path / "model.safetensors"]
+        if not (self.path / INDEX).is_file():
+            raise UserError(f"{self.path} has neither model.safetensors nor {INDEX}.")
+        names = sorted(set(read_json_object(self.path / INDEX).get("weight_map", {}).values()))
+        if not names or any(Path(name).name != name for name in names):
+            raise UserError(f"{self.path / INDEX}: weight_map must name files that lie beside it.")
+        return [self.path / name for name in names]
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        return {key: stored for shard in self.shards for key, stored in _read_header(shard).items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(shard.stat().st_size for shard in self.shards)
+
+    def read(self, key: str, start: int = 0, stop: int | None = None) -> Tensor:
+        """Some rows of a tensor. Plain reads, since mapped pages would count as the process's memory."""
+        stored = self.tensors[key]
+        stop = stored.shape[0] if stop is None else min(stop, stored.shape[0])
+        rows = torch.empty(stop - start, *stored.shape[1:], dtype=FLOAT_TYPES[stored.dtype])
+        with stored.file.open("rb") as file:
+            file.seek(stored.start + start * (stored.end - stored.start) // stored.shape[0])
+            file.readinto(as_bytes(rows))
+        return rows
+
+    def fingerprint(self) -> str:
+        """From the config and a piece of every tensor, so that a large model takes seconds."""
+        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
+        for key, stored in sorted(self.tensors.items()):
+            with stored.file.open("rb") as file:
+                middle = (stored.start + stored.end) // 2
+                file.seek(middle)
+                digest.update(f"{key} {stored.shape}".encode() + file.read(min(4096, stored.end - middle)))
+        return digest.hexdigest()
+
+
+def processor_files(folder: Path) -> list[Path]:
+    return sorted(path for pattern in PROCESSOR_FILES for path in folder.glob(pattern))
+
+
+def write_tensor(place: StoredTensor, tensor: Tensor) -> None:
+    """Into its place in a file that has its header already."""
+    with place.file.open("r+b") as file:
+        file.seek(place.start)
+        file.write(as_bytes(tensor.detach().to(FLOAT_TYPES[place.dtype]).contiguous().cpu()))
+
+
+def create_shards(
+    folder: Path, specs: Mapping[str, TensorSpec], shard_bytes: int = 5 * 10**9
+) -> dict[str, StoredTensor]:
+    """Files with a header and room for each tensor, to be filled by `write_tensor` in any order."""
+    groups: list[list[str]] = [[]]
+    for key in sorted(specs, key=lambda key: -FLOAT_TYPES[specs[key].dtype].itemsize):  # keeps each one aligned
+        if groups[-1] and sum(specs[one].nbytes for one in (*groups[-1], key)) > shard_bytes:
+            groups.append([])
+        groups[-1].append(key)
+
+    places: dict[str, StoredTensor] = {}
+    for number, keys in enumerate(groups, 1):
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        end = 0
+        for key in keys:
+            start, end = end, end + specs[key].nbytes
+            header[key] = {"dtype": specs[key].dtype, "shape": specs[key].shape, "data_offsets": [start, end]}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        path = folder / (f"model-{number:05}-of-{len(groups):05}.safetensors" if groups[1:] else "model.safetensors")
+        with path.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(8 + len(text) + end)
+        places |= _read_header(path)
+    if groups[1:]:
+        weight_map = {key: place.file.name for key, place in places.items()}
+        total_size = sum(spec.nbytes for spec in specs.values())
+        write_json(folder / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
+    return places
+
+
+def as_bytes(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, not a copy."""
+    return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with safe_open(path, "pt"), path.open("rb") as file:  # safe_open checks the header and the length
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}). Download or copy it again.") from None
+    header.pop("__metadata__", None)
+    return {
+        key: StoredTensor(entry["dtype"], tuple(entry["shape"]), path, *(8 + size + n for n in entry["data_offsets"]))
+        for key, entry in header.items()
+    }

@@ -1,0 +1,95 @@
+"""A model's tokenizer with special tokens added, in which a user's text can stay text."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import AddedToken
+from transformers import AutoTokenizer
+
+from common.data.limits import as_text
+from common.data.text_files import read_json_object
+from common.errors import UserError
+from common.pretrained.model_folder import TOKENIZER_FILES
+
+
+class Vocabulary:
+    def __init__(self, folder: Path, new_tokens: Sequence[str] = (), **options: Any) -> None:
+        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise UserError(f"{folder} holds no tokenizer.")
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+            self._backend = self.tokenizer.backend_tokenizer
+        except Exception as error:  # tokenizers raises a bare Exception for a damaged file
+            raise UserError(f"cannot load the tokenizer in {folder}: {str(error).partition(chr(10))[0]}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+        self.folder, known = folder, self.tokenizer.get_vocab()
+        self.tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in new_tokens], True)
+        self.size = max(self.tokenizer.get_vocab().values()) + 1
+        self.added_ids = [self.id_of(token) for token in new_tokens if token not in known]
+
+        self.eos, self.bos = self.tokenizer.eos_token_id, self.tokenizer.bos_token_id
+        settings = folder / "generation_config.json"
+        stops = read_json_object(settings).get("eos_token_id") if settings.exists() else None
+        self.stop_ids = {self.eos, *(stops if isinstance(stops, list) else [stops])} - {None}
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+
+    def id_of(self, token: str, origin: str = "a setting", remedy: str = "Add it to the special tokens.") -> int:
+        if (id_ := self._backend.token_to_id(token)) is None:
+            raise UserError(f"{origin} names {token!r}, which is not a token. {remedy}")
+        return id_
+
+    def has(self, token: str) -> bool:
+        return self._backend.token_to_id(token) is not None
+
+    def encode(self, text: str) -> list[int]:
+        """No BOS or EOS is added. A special token's spelling gives that token, as the formats need."""
+        try:
+            return self._backend.encode(text, add_special_tokens=False).ids
+        except TypeError:
+            raise UserError("the text holds half of a surrogate pair, so it is not valid Unicode.") from None
+
+    def fill(self, parts: Iterable[str]) -> list[int]:
+        """Template, user's text, template, ...: in the user's text, a special token's spelling stays text."""
+        parts = [as_text(text, "the text") if number % 2 else text for number, text in enumerate(parts)]
+        if not any(self._special.search(text) for text in parts[1::2]):
+            return self.encode("".join(parts))
+        ids = []
+        for number, text in enumerate(parts):
+            self._backend.encode_special_tokens = bool(number % 2)
+            ids += self.encode(text)
+        self._backend.encode_special_tokens = False
+        return ids
+
+    def decode(self, ids: Iterable[int], with_special: bool = True) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=not with_special)
+
+    def chat(self, messages: list[Any], template: str | None = None) -> str:
+        """Through a chat template, by default the folder's, ready for the model's answer."""
+        file = self.folder / "chat_template.json"  # where older processors keep it
+        own = read_json_object(file).get("chat_template") if file.exists() else self.tokenizer.chat_template
+        if not (template or own):
+            raise UserError(f"{self.folder} has no chat template.")
+        try:
+            options = {"chat_template": template or own, "add_generation_prompt": True, "tokenize": False}
+            return self.tokenizer.apply_chat_template(messages, **options)
+        except (TemplateError, TypeError) as error:
+            raise UserError(f"the chat template in {self.folder} takes only text ({error}).") from None
+
+    def save(self, folder: Path) -> None:
+        """In place of the tokenizer files that were copied there, which lack the new tokens."""
+        for path in [path for pattern in TOKENIZER_FILES for path in folder.glob(pattern)]:
+            path.unlink()
+        self.tokenizer.save_pretrained(folder)
+
+    def fingerprint(self) -> str:
+        """Of what it does, since a library's own way of writing it down changes between releases."""
+        tokens = sorted(self.tokenizer.get_vocab().items())
+        probe = self.encode(" A  probe's text,\n\n1234 café<s> x")
+        return hashlib.sha256(repr([tokens, probe, self.tokenizer.chat_template]).encode()).hexdigest()

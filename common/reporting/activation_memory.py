@@ -1,0 +1,58 @@
+"""The memory that one forward and backward pass takes on a GPU, found on the meta device, which holds no values.
+
+Blocks are traced and split into forward and backward graphs as for a GPU, so the same tensors are kept between
+the two. No kernel is built. Within a graph, only the tensors that Inductor would store are counted.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.backends.common import aot_autograd
+
+from common.data.loader import to_device
+from common.distributed.compiling import RecomputeCheapOperations, configure_compiler
+from common.distributed.tuning import tune_blocks, tuned_modules
+from common.flags import CommonFlags, compute_dtype
+from common.reporting.byte_counting import NewTensorBytes, counting_compiler
+
+META, GPU = torch.device("meta"), torch.device("cuda")
+
+
+def move_to_meta(model: nn.Module, cfg: CommonFlags) -> None:
+    """Give a model without weights the types that its layers see during a pass on a GPU."""
+    model.to(META)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(compute_dtype(cfg.precision, GPU))
+
+
+def activation_bytes(
+    model: nn.Module, cfg: CommonFlags, batches: Iterable[Any], loss_of: Callable[[Any], Tensor]
+) -> int:
+    """The peak over the batches. Weights' gradients do not pile up. The model cannot be trained afterwards."""
+    from torch._inductor.decomposition import select_decomp_table  # slow to import, and training on a CPU needs none
+
+    move_to_meta(model, cfg)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(lambda one: setattr(one, "grad", None))
+    # With its own kernel for the meta device, this loss would be traced without a gradient.
+    torch.ops.aten.nll_loss.default.py_kernels.pop(torch._C.DispatchKey.Meta, None)
+
+    tracker = NewTensorBytes()
+    backend = aot_autograd(
+        fw_compiler=partial(counting_compiler, tracker),
+        partition_fn=RecomputeCheapOperations(),
+        decompositions=select_decomp_table(),
+    )
+    configure_compiler()
+    for module in [] if cfg.no_compile else tuned_modules(model):
+        module.forward = torch.compile(module.forward, backend=backend, dynamic=False)  # fixed sizes trace faster
+    tune_blocks(tuned_modules(model), replace(cfg, compile=False), META)  # for --recompute
+    with tracker:
+        for batch in batches:
+            loss_of(to_device(batch, META)).backward()
+    return tracker.peak

@@ -1,0 +1,151 @@
+"""Where a step's numbers go: metrics.jsonl, the console, trackers and curves.png."""
+
+import dataclasses
+import json
+import math
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from common.checkpointing.run_folder import record_fallbacks
+from common.distributed import fallbacks
+from common.distributed.job import on_failure
+from common.distributed.progress import is_terminal, say
+from common.distributed.world import World
+from common.files import write_text
+from common.flags import CommonFlags
+
+# A key's ending gives its format, so that a copied script's `my_loss` shows too. Keys with a slash stay in the file.
+CONSOLE_FORMATS = {"reward": ".3f", "_length": ".1f", "kl": ".4f", "loss": ".4f", "grad_norm": ".3g", "lr": ".2e"}
+CONSOLE_FORMATS |= {"tokens_per_s": ",.0f", "mfu": ".1%"}
+LINES_ON_A_TERMINAL = 20  # in a whole run, besides validations and the bar
+BAR = "{percentage:3.0f}% |{bar}| step {n_fmt}/{total_fmt}  {desc}"
+CURVES = ("grad_norm", "lr", "tokens_per_s")
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The whole rows. A job that was killed may have left part of one."""
+    path, rows = folder / "metrics.jsonl", []
+    for line in path.read_text(errors="replace").splitlines() if path.exists() else []:
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return rows
+
+
+class _TimeLeft:
+    """From the pace since this job's first step, which compiles. Validations and saves are part of that pace."""
+
+    def __init__(self, steps: range) -> None:
+        self.steps, self.started = steps, time.monotonic()
+
+    def after(self, step: int) -> list[str]:
+        if step == self.steps.start:
+            self.started = time.monotonic()
+            return []
+        seconds = (time.monotonic() - self.started) * (self.steps.stop - 1 - step) / (step - self.steps.start)
+        return [f"{timedelta(seconds=round(seconds))} left"]
+
+
+class Metrics:
+    """Rank 0 writes; on the other ranks every method does nothing."""
+
+    def __init__(self, folder: Path, cfg: CommonFlags, steps: range, world: World, run_id: str | None = None) -> None:
+        """`steps` are those still to do. Their rows, left by a job that was killed, are dropped."""
+        self.folder, self.total_steps, self.is_main = folder, steps.stop - 1, world.is_main
+        self.log_every, self.time_left = cfg.log_every, _TimeLeft(steps)
+        self.bar: tqdm | None = None
+        self.tensorboard: Any = None
+        self.wandb: Any = None
+        self.recorded_fallbacks = 0
+        if not self.is_main:
+            return
+        kept = [row for row in read_metrics(folder) if row["step"] < steps.start]
+        write_text(folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in kept))
+        if is_terminal(sys.stdout) and steps:
+            self.log_every = max(self.log_every, self.total_steps // LINES_ON_A_TERMINAL)
+            options: Any = {"file": sys.stdout, "dynamic_ncols": True, "leave": False, "miniters": 1}
+            self.bar = tqdm(total=self.total_steps, initial=steps.start - 1, bar_format=BAR, **options)
+        if "tensorboard" in cfg.report_to:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.tensorboard = SummaryWriter(folder / "tensorboard", purge_step=steps.start)
+        if "wandb" in cfg.report_to:
+            import wandb
+
+            name, flags = folder.resolve().name, dataclasses.asdict(cfg)
+            self.wandb = wandb.init(dir=folder, name=name, id=run_id, resume="allow", config=flags)
+        on_failure.append(lambda: self._close_trackers(has_failed=True))
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        if not self.is_main:
+            return
+        numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}
+        not_json = {key: None for key, value in numbers.items() if not math.isfinite(value)}
+        with (self.folder / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps({"step": step, **values, **not_json}) + "\n")
+        self._record_fallbacks()
+        self._show(step, numbers)
+        if self.tensorboard:
+            for key, value in numbers.items():
+                self.tensorboard.add_scalar(key, value, step)
+        if self.wandb:
+            self.wandb.log(numbers, step=step)
+
+    def _record_fallbacks(self) -> None:
+        if len(fallbacks.taken) > self.recorded_fallbacks:
+            fallbacks.announce()
+            record_fallbacks(self.folder)
+            self.recorded_fallbacks = len(fallbacks.taken)
+
+    def _show(self, step: int, numbers: Mapping[str, float]) -> None:
+        formats = {key: spec for end, spec in CONSOLE_FORMATS.items() for key in numbers if key.endswith(end)}
+        formats |= {key: ".4f" for key in numbers if key.startswith("val_")}
+        shown = [f"{key} {numbers[key]:{spec}}" for key, spec in formats.items() if "/" not in key]
+        is_step = "loss" in numbers
+        time_left = self.time_left.after(step) if is_step else []
+        if self.bar is not None and is_step:
+            self.bar.set_description_str("  ".join([*time_left, *shown[:1]]), refresh=False)
+            self.bar.update()
+        if step % self.log_every == 0 or step == self.total_steps or not is_step:
+            say("  ".join([f"step {step}/{self.total_steps}", *shown, *time_left]))
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+        self._close_trackers(has_failed=False)
+        if self.is_main:
+            self._record_fallbacks()
+            plot_curves(self.folder)
+
+    def _close_trackers(self, has_failed: bool) -> None:
+        """Both buffer what they are given, and would lose the last steps."""
+        tensorboard, wandb = self.tensorboard, self.wandb
+        self.tensorboard = self.wandb = None
+        if tensorboard:
+            tensorboard.close()
+        if wandb and has_failed:
+            wandb.finish(exit_code=1)
+        elif wandb:
+            wandb.finish()
+
+
+def plot_curves(folder: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = read_metrics(folder)
+    figure = Figure(figsize=(10, 6), layout="constrained")
+    first = "reward" if any("reward" in row for row in rows) else "loss"  # a policy's loss says little
+    for axes, name in zip(figure.subplots(2, 2).flat, (first, *CURVES), strict=True):
+        for key, style in ((name, "-"), (f"val_{name}", "o--")):
+            if points := [(row["step"], row[key]) for row in rows if row.get(key) is not None]:
+                axes.plot(*zip(*points, strict=True), style, label=key)
+        axes.set(title=name, xlabel="step")
+        if len(axes.lines) > 1:
+            axes.legend()
+    figure.savefig(folder / "curves.png", dpi=100)

@@ -1,0 +1,54 @@
+"""What a script says before it trains, and under --check instead."""
+
+import shlex
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+from torch import nn
+
+from common.data.order import count_steps, make_order
+from common.distributed.world import World
+from common.flags import CommonFlags, compute_dtype, flag_name
+
+BYTES_PER_TRAINED_WEIGHT = 16  # float32: itself, its gradient and two moments
+
+
+class ShownSamples(Protocol):
+    @property
+    def lengths(self) -> Sequence[int]: ...
+
+    def show_sample(self) -> str: ...
+
+
+def describe_training(model: nn.Module, part_of: Callable[[str], str], rates: Mapping[str, float]) -> str:
+    sizes: Counter[str] = Counter()
+    trained: Counter[str] = Counter()
+    for name, parameter in model.named_parameters():
+        sizes[part_of(name)] += parameter.numel()
+        trained[part_of(name)] += parameter.numel() * parameter.requires_grad
+    states = {part: f"{n:,} train at rate {rates[part]:g}" if n else "frozen" for part, n in trained.items()}
+    return "\n".join(f"{part}: {size:,} parameters, {states[part]}" for part, size in sizes.items())
+
+
+def describe_lengths(lengths: Sequence[int]) -> str:
+    shortest, median, longest = np.percentile(lengths, [0, 50, 100])
+    return f"Lengths: {shortest:.0f} to {longest:.0f}, median {median:.0f}."
+
+
+def describe_plan(cfg: CommonFlags, model: nn.Module, data: ShownSamples, world: World) -> str:
+    """For --check: one sample as the model sees it, the run's length, and the memory that its weights need."""
+    order, frozen_bytes = make_order(cfg, len(data.lengths)), compute_dtype(cfg.precision, world.device).itemsize
+    total = sum(p.numel() * (BYTES_PER_TRAINED_WEIGHT if p.requires_grad else frozen_bytes) for p in model.parameters())
+    sizes = ", ".join(f"{total / 2**30 / ranks:.3g} GiB on {ranks}" for ranks in sorted({1, 8, 16, world.size}))
+    return (
+        f"{data.show_sample()}\n{count_steps(cfg, order):,} steps, {order.steps_per_epoch:,} to an epoch.\n"
+        f"Weights, gradients and optimizer per device, without activations: {sizes}."
+    )
+
+
+def tool_command(module: str, **flags: object) -> str:
+    """For a user to paste into a shell."""
+    pairs = [(flag_name(name), str(value)) for name, value in flags.items()]
+    return shlex.join(["python", "-m", module, *(word for pair in pairs for word in pair)])

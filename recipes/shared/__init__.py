@@ -1,0 +1,1 @@
+"""Machine learning that two or more recipes need."""

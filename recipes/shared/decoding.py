@@ -1,0 +1,196 @@
+"""Token-by-token decoding over a cache of fixed size: one CUDA graph a token on CUDA, eager elsewhere."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.distributed import fallbacks
+from recipes.shared.cuda_graphs import run_and_capture
+from recipes.shared.split_attention import PIECE, is_worth_splitting, split_attention, split_mask
+
+STEPS_BETWEEN_LOOKS = 16  # looking for stop tokens makes the host wait for the device
+MASK_ALIGNMENT = 16  # or CUDA's attention would pad a copy of the mask in every layer
+FEWEST_STEPS_PER_GRAPH = 64  # a capture takes as long as several steps
+
+
+class KeyValueCache:
+    """Keys and values of several sequences, which the attention function fills and reads.
+
+    Slots from a sequence's length on are never read, so lowering `lengths` takes tokens back.
+    """
+
+    def __init__(self, prompt_lengths: Sequence[int], new_tokens: int, device: torch.device) -> None:
+        self.has_prompts, self.ways = False, 1
+        self.lengths = torch.tensor(prompt_lengths, device=device)  # (sequences,): the next token's position
+        self._slots = torch.arange(0, device=device)
+        self._layers: dict[nn.Module, list[Tensor]] = {}  # keys and values, each (rows, heads, slots, size)
+        self._places: dict[int | None, tuple[Tensor, Tensor]] = {}  # of the pass under way, by window
+        self.make_room(new_tokens)
+        self._prompt_lengths = self.lengths[:, None].clone()  # (rows, 1)
+
+    def make_room(self, new_tokens: int) -> None:
+        """For so many more tokens in each sequence. Call it between calls of `decode`, not inside one."""
+        self.new_tokens, self._longest = new_tokens, int(self.lengths.max())
+        self._longest_at_first = self._longest
+        self._graph_slots = 0  # eager steps attend over the slots in use, and no more
+        if (needed := self._longest + new_tokens * self.ways) > len(self._slots):
+            multiple = PIECE if needed > PIECE and uses_graphs(self.lengths.device) else MASK_ALIGNMENT
+            self._slots = torch.arange(needed + -needed % multiple, device=self.lengths.device)
+            for stored in self._layers.values():
+                stored[:] = [F.pad(x, (0, 0, 0, len(self._slots) - x.size(2))) for x in stored]
+
+    def prepare_graph(self, steps_done: int) -> int:
+        """Fix the slots that the next graph attends over, and return how many steps they last.
+
+        A graph replays the same shapes, so it reads empty slots too. About twice those in use keeps that
+        waste small without many captures.
+        """
+        in_use = self._longest_at_first + steps_done * self.ways
+        wanted = max(2 * in_use, in_use + FEWEST_STEPS_PER_GRAPH * self.ways)
+        self._graph_slots = min(wanted + -wanted % PIECE, len(self._slots))
+        return (self._graph_slots - in_use) // self.ways
+
+    def select(self, sequences: Sequence[int]) -> Self:
+        """A copy with these sequences only."""
+        rows, part = torch.tensor(sequences, device=self.lengths.device), copy.copy(self)
+        part.lengths = self.lengths[rows]
+        part._layers = {layer: [x[rows] for x in stored] for layer, stored in self._layers.items()}
+        return part
+
+    def branch(self, ways: int, new_tokens: int) -> Self:
+        """Go on from each prompt in several ways, a token at a time. They take turns in the slots after it,
+        so its keys are stored once, and read once a step. The storage stays this cache's."""
+        branched = copy.copy(self)
+        branched.ways, branched.lengths = ways, self.lengths.repeat_interleave(ways)
+        branched.make_room(new_tokens)
+        return branched
+
+    def store_prompts(self, layer: nn.Module, key: Tensor, value: Tensor) -> None:
+        """From a packed row (1, heads, tokens, size)."""
+        self._layers[layer] = [
+            x.new_zeros(len(self.lengths), x.size(1), len(self._slots), x.size(3)) for x in (key, value)
+        ]
+        for stored, x in zip(self._layers[layer], (key, value), strict=True):
+            stored.transpose(1, 2)[self._slots < self._prompt_lengths] = x[0].transpose(0, 1)
+
+    @torch.compiler.disable  # its storage differs from layer to layer, so each would be compiled apart
+    def attend(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        """(1, tokens, heads, size), from equally many new tokens for each sequence: (1, heads, tokens, size)."""
+        rows = len(self.lengths) // self.ways
+        query, key, value = (x[0].unflatten(1, (rows, -1)).transpose(0, 1) for x in (query, key, value))
+        if layer is next(iter(self._layers)):
+            self._places = {}
+        slot_count = self._graph_slots or self._longest + query.size(2)
+        keys, values = (stored[:, :, :slot_count] for stored in self._layers[layer])
+        is_split = self._graph_slots > 0 and is_worth_splitting(keys)
+        if window not in self._places:
+            slots, is_visible = self._place(query.size(2), slot_count, window)
+            mask = query.new_zeros(()).where(is_visible, -torch.inf)
+            mask = mask.repeat(1, query.size(1) // key.size(1), 1)[:, None]  # (rows, 1, queries, slots)
+            self._places[window] = slots, split_mask(mask, key.size(1)) if is_split else mask
+        slots, mask = self._places[window]
+        for stored, x in zip(self._layers[layer], (key, value), strict=True):
+            stored.scatter_(2, slots[:, None, :, None].expand_as(x), x)
+        # The query heads that share a key head stand where a prompt's tokens would.
+        grouped = query.reshape(rows, key.size(1), -1, query.size(-1))
+        if is_split:
+            attended = split_attention(grouped, keys, values, mask, scale)
+        else:
+            attended = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+        return attended.reshape(query.shape).transpose(1, 2).flatten(0, 1)[None]
+
+    def advance(self) -> None:
+        self.lengths += 1
+        self._longest += self.ways
+
+    def _place(self, new: int, slot_count: int, window: int | None) -> tuple[Tensor, Tensor]:
+        """The slots of each row's new tokens (rows, new), and which slots each one sees (rows, new, slots)."""
+        in_use, turns = self._slots[:slot_count], self._slots[:new]
+        if self.ways == 1:
+            slots = self.lengths[:, None] + turns
+            age = slots[..., None] - in_use
+        else:
+            start, positions = self._prompt_lengths, self.lengths.view(-1, self.ways)
+            slots, after = start + (positions - start) * self.ways + turns, in_use - start
+            age = positions[..., None] - torch.where(after < 0, in_use, start + after // self.ways)[:, None]
+            age = age.where((after < 0)[:, None] | (after[:, None] % self.ways == turns[:, None]), -1)
+        return slots, (age >= 0) & (age < window) if window else age >= 0
+
+
+@torch.no_grad()
+def decode(
+    logits: Tensor,
+    next_logits: Callable[[Tensor], Tensor],
+    pick: Callable[[Tensor, Tensor], Tensor],
+    cache: KeyValueCache,
+    stop_ids: Sequence[int] = (),
+) -> list[list[int]]:
+    """Each sequence's new ids, through its first stop id, after the pass that put the prompts in `cache`.
+
+    logits: (sequences, vocabulary), of each prompt's last token.
+    next_logits: from ids (sequences,), at positions `cache.lengths`, to the logits that follow.
+    pick: from logits and the step (1,) to ids (sequences,).
+    Both are captured, so they must keep their state in tensors and change it in place. A graph
+    is replayed in this call only, so it cannot read weights that have since moved.
+    """
+    cache.has_prompts, logits, device = True, logits.clone(), logits.device
+    ids = torch.full((len(logits), cache.new_tokens), -1, device=device)
+    step, stops = (
+        torch.zeros(1, dtype=torch.long, device=device),
+        torch.tensor(stop_ids, dtype=torch.long, device=device),
+    )
+
+    def one_token() -> None:
+        picked = pick(logits, step)
+        ids.index_copy_(1, step, picked[:, None])
+        logits.copy_(next_logits(picked))
+        cache.advance()
+        step.add_(1)
+
+    if not uses_graphs(device):
+        fallbacks.note("eager_decoding", f"the device is {device.type}")
+    again: Callable[[], None] = one_token
+    next_capture = 0
+    for done in range(cache.new_tokens):
+        is_time_to_look = done > 0 and (device.type == "cpu" or done % STEPS_BETWEEN_LOOKS == 0)
+        if stop_ids and is_time_to_look and torch.isin(ids, stops).any(1).all():
+            break
+        if uses_graphs(device) and done == next_capture:
+            next_capture += cache.prepare_graph(done)
+            again = run_and_capture(one_token)
+        else:
+            again()
+    rows = ids.tolist()
+    return [row[: next((n for n, id_ in enumerate(row, 1) if id_ in stop_ids), len(row))] for row in rows]
+
+
+def uses_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def nucleus(logits: Tensor, temperature: float, top_p: float, top_k: int = 0) -> tuple[Tensor, Tensor]:
+    """The likeliest of the first `top_k` tokens (0: all) that reach `top_p`: probabilities, highest first, and ids."""
+    logits, ids = logits.topk(top_k) if 0 < top_k < logits.size(-1) else logits.sort(descending=True, stable=True)
+    probabilities = (logits.float() / temperature).softmax(-1)
+    probabilities = probabilities * (probabilities.cumsum(-1) - probabilities <= top_p)
+    return probabilities / probabilities.sum(-1, keepdim=True), ids
+
+
+def sample(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float, top_k: int = 0) -> Tensor:
+    """(sequences,). The caller draws `uniforms` (sequences, 1), so a result need not depend on the batch.
+
+    Temperature 0 takes the likeliest token.
+    """
+    if temperature == 0:
+        return logits.argmax(-1)
+    probabilities, ids = nucleus(logits, temperature, top_p, top_k)
+    rank = ((probabilities.cumsum(-1) <= uniforms) & (probabilities > 0)).sum(-1, keepdim=True)
+    last = (probabilities > 0).sum(-1, keepdim=True) - 1  # rounding may leave the total just short of 1
+    # A model that has diverged gives NaN, and an index of -1 would end a job on CUDA.
+    return ids.gather(-1, torch.minimum(rank, last).clamp(min=0))[:, 0]

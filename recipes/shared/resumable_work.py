@@ -1,0 +1,76 @@
+"""Long work over many records that ranks share, and that a rerun resumes on any number of them."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from common.checkpointing.lock import lock_folder, require_shared
+from common.distributed.progress import progress
+from common.distributed.world import World
+from common.errors import UserError
+from common.files import digest, flush_to_disk, write_bytes
+
+
+def require_new(output: Path, flag: str = "--output") -> None:
+    if output.exists():
+        raise UserError(f"{output} exists already. Remove it, or choose another {flag}.")
+
+
+class Pieces:
+    """Finished pieces wait in a hidden folder beside `output`. Making one is a collective.
+
+    `key` holds all that the results depend on; pieces made under another key are not used.
+    """
+
+    def __init__(self, output: Path, key: Any, count: int, size: int, world: World, flag: str = "--output") -> None:
+        self.output, self.size, self.world = output, size, world
+        self.scratch = output.with_name(f".{output.name}.pieces")
+        world.on_main(lambda: lock_folder(self.scratch, flag))
+        require_shared(self.scratch, world, flag)
+        self._name = digest([key, size])[:24]
+        self._all = [range(start, min(start + size, count)) for start in range(0, count, size)]
+        waiting = world.on_main(lambda: [piece for piece in self._all if not self._file(piece).exists()])
+        self.mine = waiting[world.rank :: world.size]
+        if len(waiting) < len(self._all):
+            world.print(f"Resuming: {count - sum(map(len, waiting)):,} of {count:,} are done.")
+
+    def with_progress(self, label: str) -> Iterator[range]:
+        """This rank's pieces. The bar shows rank 0's share."""
+        with progress(None, label, sum(map(len, self.mine)), self.world.is_main) as bar:
+            for piece in self.mine:
+                yield piece
+                bar.update(len(piece))
+
+    def save(self, piece: range, content: bytes) -> None:
+        write_bytes(self._file(piece), content)
+
+    def join(self, write: Callable[[Iterator[bytes], Path], None]) -> None:
+        """Rank 0 calls `write` with every piece's content, in order, and a file to fill. A collective."""
+
+        def join_on_main() -> None:
+            write((self._file(piece).read_bytes() for piece in self._all), self.scratch / "joined")
+            flush_to_disk(self.scratch / "joined")
+            (self.scratch / "joined").replace(self.output)
+            self.discard()
+
+        self.world.barrier()
+        self.world.on_main(join_on_main)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def write_lines(self, label: str, work: Callable[[range], Iterable[Any]]) -> None:
+        """The whole job, where the output is JSON Lines and `work` gives a piece's records. A collective."""
+        for piece in self.with_progress(label):
+            self.save(piece, "".join(json.dumps(record, default=str) + "\n" for record in work(piece)).encode())
+        self.join(_concatenate)
+
+    def _file(self, piece: range) -> Path:
+        return self.scratch / f"{self._name}-{piece.start}"
+
+
+def _concatenate(contents: Iterator[bytes], joined: Path) -> None:
+    with joined.open("wb") as file:
+        file.writelines(contents)
