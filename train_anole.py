@@ -26,30 +26,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from common.checkpointing.checkpoint_folder import DATA, MODEL
-from common.checkpointing.checkpoints import Checkpoints
-from common.checkpointing.export import export_on_main
-from common.checkpointing.free_space import check_disk
-from common.checkpointing.run import Run, checked_save_folder, open_run
-from common.command_line import parse_flags
-from common.data.heaviest import heaviest_batches
-from common.data.loader import to_device, training_batches, validation_batches
-from common.distributed.job import errors_end_the_job
-from common.distributed.sharding import distribute
-from common.distributed.stopping import StopRequests
-from common.distributed.tuning import tune_blocks
-from common.distributed.world import World, join_world
+from common.checkpointing import DATA, MODEL, Run
+from common.data import heaviest_batches, to_device, training_batches, validation_batches
+from common.distributed import World
 from common.errors import UserError
 from common.flags import UNSET, CommonFlags, NeededNumber
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.pretrained.lora import initialise_lora
-from common.pretrained.weights import load_weights, match_layout
-from common.reporting.dry_run import report_rehearsal
-from common.reporting.memory import report_peak
-from common.reporting.metrics import Metrics
-from common.reporting.profiling import profiled
-from common.reporting.speed import StepTimer
-from common.reporting.summaries import describe_plan, describe_training
+from common.pretrained import match_layout
+from common.training import export_model, load_sharded, report_check, report_parts, start_job, start_run, training_loop
 from recipes.anole import demo
 from recipes.anole.data import TokenData, open_data
 from recipes.anole.layouts import export_anole, find_source
@@ -139,14 +123,13 @@ def train(
     """Returns whether the run has reached its end, and so has a model to export."""
     world = run.world
     optimizer = build_optimizer(model, model.part_of, cfg.rates(), cfg.weight_decay)
-    with Checkpoints(run, model, optimizer) as checkpoints:  # resumes, if there is a checkpoint
-        metrics = Metrics(run.folder, cfg, run.steps, world, run.record["id"])
-        timer, stop_requests, stop = StepTimer(world), StopRequests(cfg, run.total_steps, world), None
+    with training_loop(run, model, optimizer) as loop:  # resumes, if there is a checkpoint
+        if val_data and loop.unvalidated_step:  # the job before this one failed while validating
+            loop.log_validation(loop.unvalidated_step, validation_scores(model, val_data, cfg, world))
 
-        # Every rank has the same number of micro-batches, and every decision below comes from
-        # global numbers, so all ranks reach each collective.
+        # Every rank has the same number of micro-batches, so all ranks reach each collective.
         batches = training_batches(train_data, run.order, run.steps, cfg, world)
-        for step, micro_batches in profiled(timer.watch(batches), run):
+        for step, micro_batches in loop.timed(batches):
             targets = world.sum(torch.stack([count_targets(batch) for batch in micro_batches]).sum(0))
             all_targets, sums = int(targets.sum()), torch.zeros(2, device=world.device)
             for batch in micro_batches:
@@ -157,38 +140,22 @@ def train(
             grad_norms = clip_gradients(model, cfg.clip_grad)
             row = mean_losses(world.sum(sums), targets)
             used_rates = set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
-            if not (fault := run.bad_steps.inspect(step, row["loss"], grad_norms.total, all_targets)):
+            if loop.is_sound(step, row["loss"], grad_norms.total, all_targets):
                 optimizer.step()
             optimizer.zero_grad()
 
             row |= {"grad_norm": grad_norms.total, **used_rates, "targets": all_targets}
-            row["bad_samples"] = len(train_data.bad.problems)
-            row |= timer.measure(
-                tokens=sum(sum(batch.lengths) for batch in micro_batches),
-                flops=sum(model.count_flops(batch) for batch in micro_batches),
-            )
-            metrics.log(step, row | checkpoints.take_metrics() | fault)
-            run.bad_steps.stop_if_too_many(step)
+            tokens = sum(sum(batch.lengths) for batch in micro_batches)
+            loop.log(step, row, tokens, flops=sum(model.count_flops(batch) for batch in micro_batches))
 
-            scores = {}
-            if val_data and run.should_validate(step):
-                scores = validation_scores(model, val_data, cfg, world)
-                metrics.log(step, scores)
-            stop = stop_requests.reason(step)
-            if stop or checkpoints.is_due(step, scores):
-                checkpoints.save(step, scores)
-            if captions and run.should_validate(step):  # after the save, which a failure here must not cost
+            if val_data and loop.should_validate(step):
+                loop.log_validation(step, validation_scores(model, val_data, cfg, world))
+            if loop.should_save(step):
+                loop.save(step)
+            if captions and loop.should_validate(step):
                 grid = run.folder / "samples" / f"step-{step}.png"
                 write_samples(model, captions, model.row_format_after(cfg.row_format), cfg.seed, grid, world)
-            if stop:
-                break
-
-    metrics.close()
-    if stop:
-        run.pause(step, stop)
-    elif cfg.dry_run:
-        report_rehearsal(run, checkpoints)
-    return not (stop or cfg.dry_run)
+    return loop.has_finished
 
 
 def main(cfg: Config, world: World) -> None:
@@ -203,42 +170,34 @@ def main(cfg: Config, world: World) -> None:
     check_can_draw(source, captions)
     norms = "shared by all heads" if source.shares_norms else "separate for each head"
     world.print(f"{source.layout} layout, q/k norms {norms}.")
-    world.print(describe_training(model, model.part_of, cfg.rates()))
+    report_parts(world, model, cfg.rates())
 
     # The data. Every record is checked here, before any weight is read.
     context = source.sizes.max_position_embeddings
     maker = RowMaker(source.vocabulary, cfg.row_format, context, cfg.mode == "head", not cfg.no_caption_loss)
     train_data, val_data = open_data(cfg, maker, world)
     if cfg.check:
-        world.print(describe_plan(cfg, model, train_data, world))
         batches, cache = heaviest_batches(train_data, cfg, world), drawing_bytes(source, captions, cfg.precision)
-        report_peak(cfg, world, model, batches, lambda batch: summed_loss(model, batch).sum(), cache_bytes=cache)
+        report_check(
+            cfg, world, model, train_data, batches, lambda batch: summed_loss(model, batch).sum(), cache_bytes=cache
+        )
         return
 
-    run = open_run(cfg, world, train_data, {MODEL: world.on_main(source.fingerprint), DATA: train_data.fingerprint})
-    if run is None:
+    fingerprints = {MODEL: world.on_main(source.fingerprint), DATA: train_data.fingerprint}
+    run = start_run(cfg, world, model, source, train_data, fingerprints)
+    if run is None:  # the folder's run has no steps left
         return
-    check_disk(run, model, source)
-
-    # Shard first, so that each rank reads only its own slices.
-    tune_blocks([*model.blocks, model.target_log_probs], cfg, world.device)
-    distribute(model, model.blocks, cfg, world)
-    load_weights(model, source, layout)
-    initialise_lora(model, cfg.seed)
+    load_sharded(model, source, layout, cfg, world)
     if cfg.reinit_image_head:
         model.redraw_image_rows(cfg.seed)
-
     if train(cfg, run, model, train_data, val_data, captions):
         row_format = model.row_format_after(cfg.row_format)
-        export_on_main(model, world, lambda trained: export_anole(model, trained, source, layout, row_format, cfg.save))
-        world.print(f"The trained model is in {run.folder}")
+        export_model(run, model, lambda trained: export_anole(model, trained, source, layout, row_format, cfg.save))
         if cfg.demo:
             world.on_main(lambda: demo.report(source.path, run.folder))
         run.finish()
 
 
 if __name__ == "__main__":
-    with errors_end_the_job():
-        flags = parse_flags(Config, __doc__, demo.DEFAULTS)
-        with join_world(flags.collective_timeout) as world, checked_save_folder(flags, world) as flags:
-            main(flags, world)
+    with start_job(Config, __doc__, demo.DEFAULTS) as (flags, world):
+        main(flags, world)

@@ -26,28 +26,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from common.checkpointing.checkpoint_folder import DATA, MODEL
-from common.checkpointing.checkpoints import Checkpoints
-from common.checkpointing.export import export_on_main
-from common.checkpointing.free_space import check_disk
-from common.checkpointing.run import Run, checked_save_folder, open_run, settle_batch_size
-from common.command_line import parse_flags
-from common.data.loader import to_device
-from common.distributed.job import errors_end_the_job
-from common.distributed.stopping import StopRequests
-from common.distributed.world import World, join_world
+from common.checkpointing import DATA, MODEL, Run, settle_batch_size
+from common.data import to_device
+from common.distributed import World
 from common.errors import UserError
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.pretrained.hub import find_folder_once
-from common.pretrained.lora import initialise_lora
-from common.pretrained.model_folder import ModelFolder
-from common.pretrained.weights import match_layout
-from common.reporting.dry_run import report_rehearsal
-from common.reporting.memory import report_peak
-from common.reporting.metrics import Metrics
-from common.reporting.profiling import profiled
-from common.reporting.speed import StepTimer
-from common.reporting.summaries import describe_plan, describe_training
+from common.pretrained import ModelFolder, find_folder_once, initialise_lora, match_layout
+from common.training import export_model, report_check, report_parts, start_job, start_run, training_loop
 from recipes.grpo_audio import demo
 from recipes.grpo_audio.batch import Batch, Continuation, Family, plan_batches
 from recipes.grpo_audio.completions import CompletionLog, Group, Replay
@@ -165,14 +150,13 @@ def train(
     world, maker = run.world, epoch.data.maker
     sampling = Sampling(**{field.name: getattr(cfg, field.name) for field in fields(Sampling)})
     optimizer = build_optimizer(model, model.part_of, cfg.rates(), cfg.weight_decay, decays_matrices_only=True)
-    with Checkpoints(run, model, optimizer) as checkpoints:  # resumes, if there is a checkpoint
-        metrics = Metrics(run.folder, cfg, run.steps, world, run.record["id"])
+    with training_loop(run, model, optimizer) as loop:  # resumes, if there is a checkpoint
         completion_log = CompletionLog(run.folder, run.steps.start, maker.vocabulary.stop_ids, rewards, world)
-        timer, stop_requests, stop = StepTimer(world), StopRequests(cfg, run.total_steps, world), None
+        if val_data and loop.unvalidated_step:  # the job before this one failed while validating
+            loop.log_validation(loop.unvalidated_step, validation_scores(model, val_data, cfg, world))
 
-        # Every rank has the same number of micro-batches, and every decision below comes from
-        # global numbers, so all ranks reach each collective.
-        for step, prompts in profiled(timer.watch(step_prompts(run, epoch, replay)), run):
+        # Every rank has the same number of micro-batches, so all ranks reach each collective.
+        for step, prompts in loop.timed(step_prompts(run, epoch, replay)):
             if cfg.stage == "sft":
                 row, families = {}, supervised_families(prompts, maker, world)
                 tokens = sum(family.tokens + 1 for family in families)
@@ -197,34 +181,21 @@ def train(
                 sums += torch.stack([loss, (kl * batch.weights).sum()]).detach()
             grad_norms, (total, mean_kl) = clip_gradients(model, cfg.clip_grad), world.sum(sums).tolist()
             used_rates = set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
-            if not (fault := run.bad_steps.inspect(step, total, grad_norms.total, world.sum(len(prompts)))):
+            if loop.is_sound(step, total, grad_norms.total, world.sum(len(prompts))):
                 optimizer.step()
             optimizer.zero_grad()
 
             row |= {"loss": total, "grad_norm": grad_norms.total, **used_rates, **grad_norms.by_group(model.part_of)}
-            row |= {"bad_samples": len(epoch.bad.problems)} | ({"kl": mean_kl} if reference else {})
-            row |= timer.measure(tokens, flops=sum(model.count_flops(batch) for batch in micro_batches))
-            metrics.log(step, row | checkpoints.take_metrics() | fault)
-            run.bad_steps.stop_if_too_many(step)
+            row |= {"kl": mean_kl} if reference else {}
+            loop.log(step, row, tokens, flops=sum(model.count_flops(batch) for batch in micro_batches))
 
-            scores = {}
-            if val_data and run.should_validate(step):
-                scores = validation_scores(model, val_data, cfg, world)
-                metrics.log(step, scores)
-            stop = stop_requests.reason(step)
+            if val_data and loop.should_validate(step):
+                loop.log_validation(step, validation_scores(model, val_data, cfg, world))
             if replay and step < run.total_steps and step + 1 not in replay.samples:
-                stop = "the end of --replay"
-            if stop or checkpoints.is_due(step, scores):
-                checkpoints.save(step, scores)
-            if stop:
-                break
-
-    metrics.close()
-    if stop:
-        run.pause(step, stop)
-    elif cfg.dry_run:
-        report_rehearsal(run, checkpoints)
-    return not (stop or cfg.dry_run)
+                loop.stop("the end of --replay")
+            if loop.should_save(step):
+                loop.save(step)
+    return loop.has_finished
 
 
 def main(cfg: Config, world: World) -> None:
@@ -237,42 +208,37 @@ def main(cfg: Config, world: World) -> None:
     source = ModelFolder(find_folder_once(cfg.load, world))
     model = AudioLM(source, cfg.rates(), cfg)
     layout, reference = match_layout(model, source, model.stored_as), find_reference(model, cfg.beta, cfg, world)
-    world.print(describe_training(model, model.part_of, cfg.rates()))
+    report_parts(world, model, cfg.rates())
 
     # The data. Every row and every clip's header is checked here, before any weight is read.
     train_data, val_data = open_data(cfg, PromptMaker(source.path, cfg.reward_format), world)
     epoch, replay = Epoch(train_data, cfg), Replay(cfg.replay, train_data) if cfg.replay else None
     if cfg.check:
-        world.print(describe_plan(cfg, model, epoch, world))
         batches, cache = heaviest_batches(model, epoch, cfg, world), cache_bytes(model, epoch, val_data, cfg, world)
-        report_peak(
-            cfg, world, model, batches, lambda one: robust_losses(model, one, None, cfg)[0].sum(), reference, cache
-        )
+
+        def loss_of(batch: Batch) -> Tensor:
+            return robust_losses(model, batch, None, cfg)[0].sum()
+
+        report_check(cfg, world, model, epoch, batches, loss_of, reference, cache)
         return
 
     fingerprints = {MODEL: world.on_main(source.fingerprint), DATA: train_data.fingerprint}
     fingerprints |= {"reference model": world.on_main(reference.source.fingerprint)} if reference else {}
-    run = open_run(cfg, world, epoch, fingerprints)
-    if run is None:
+    run = start_run(cfg, world, model, source, epoch, fingerprints)
+    if run is None:  # the folder's run has no steps left
         return
-    check_disk(run, model, source)
-
     for one in dict.fromkeys([model, reference or model]):
         shard_and_load(one, cfg, world, always_fsdp=False)
     initialise_lora(model, cfg.seed)
-
     if train(cfg, run, model, reference, epoch, val_data, rewards, replay):
-        export_on_main(
-            model, world, lambda trained: export_audio_model(model, trained, layout, cfg.reward_format, cfg.save)
+        export_model(
+            run, model, lambda trained: export_audio_model(model, trained, layout, cfg.reward_format, cfg.save)
         )
-        world.print(f"The trained model is in {run.folder}")
         if cfg.demo and val_data:
             demo.report(cfg, source.path, val_data, world)
         run.finish()
 
 
 if __name__ == "__main__":
-    with errors_end_the_job():
-        flags = parse_flags(Config, __doc__, demo.DEFAULTS)
-        with join_world(flags.collective_timeout) as world, checked_save_folder(flags, world) as flags:
-            main(flags, world)
+    with start_job(Config, __doc__, demo.DEFAULTS) as (flags, world):
+        main(flags, world)

@@ -25,32 +25,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from common.checkpointing.checkpoint_folder import DATA, MODEL
-from common.checkpointing.checkpoints import Checkpoints
-from common.checkpointing.export import export_on_main, write_export
-from common.checkpointing.free_space import check_disk
-from common.checkpointing.run import Run, checked_save_folder, open_run
-from common.command_line import parse_flags
-from common.data.heaviest import heaviest_batches
-from common.data.loader import to_device, training_batches, validation_batches
-from common.distributed.job import errors_end_the_job
-from common.distributed.sharding import distribute
-from common.distributed.stopping import StopRequests
-from common.distributed.tuning import tune_blocks
-from common.distributed.world import World, join_world
+from common.checkpointing import DATA, MODEL, Run, write_export
+from common.data import heaviest_batches, to_device, training_batches, validation_batches
+from common.distributed import World
 from common.errors import UserError
 from common.flags import CommonFlags
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.pretrained.hub import find_folder_once
-from common.pretrained.lora import initialise_lora
-from common.pretrained.model_folder import ModelFolder
-from common.pretrained.weights import load_weights, match_layout
-from common.reporting.dry_run import report_rehearsal
-from common.reporting.memory import report_peak
-from common.reporting.metrics import Metrics
-from common.reporting.profiling import profiled
-from common.reporting.speed import StepTimer
-from common.reporting.summaries import describe_plan, describe_training
+from common.pretrained import ModelFolder, find_folder_once, match_layout
+from common.training import export_model, load_sharded, report_check, report_parts, start_job, start_run, training_loop
 from recipes.ming import demo
 from recipes.ming.batch import Batch
 from recipes.ming.data import ChatData, open_data
@@ -123,16 +105,14 @@ def validation_scores(model: VisionLanguageModel, data: ChatData, cfg: Config, w
 
 def train(cfg: Config, run: Run, model: VisionLanguageModel, train_data: ChatData, val_data: ChatData | None) -> bool:
     """Returns whether the run has reached its end, and so has a model to export."""
-    world, flops = run.world, FlopCounter(model)
+    world, flop_counter = run.world, FlopCounter(model)
     optimizer = build_optimizer(model, model.part_of, cfg.rates(), cfg.weight_decay)
-    with Checkpoints(run, model, optimizer) as checkpoints:  # resumes, if there is a checkpoint
-        metrics = Metrics(run.folder, cfg, run.steps, world, run.record["id"])
-        timer, stop_requests, stop = StepTimer(world), StopRequests(cfg, run.total_steps, world), None
+    with training_loop(run, model, optimizer) as loop:  # resumes, if there is a checkpoint
+        if val_data and loop.unvalidated_step:  # the job before this one failed while validating
+            loop.log_validation(loop.unvalidated_step, validation_scores(model, val_data, cfg, world))
 
-        # Every rank has the same number of micro-batches, and every decision below comes from
-        # global numbers, so all ranks reach each collective.
-        batches = training_batches(train_data, run.order, run.steps, cfg, world)
-        for step, micro_batches in profiled(timer.watch(batches), run):
+        # Every rank has the same number of micro-batches, so all ranks reach each collective.
+        for step, micro_batches in loop.timed(training_batches(train_data, run.order, run.steps, cfg, world)):
             targets = world.sum(sum(len(batch.target_ids) for batch in micro_batches))
             losses, expert_counts = [], []
             for batch in micro_batches:
@@ -144,36 +124,21 @@ def train(cfg: Config, run: Run, model: VisionLanguageModel, train_data: ChatDat
             grad_norms = clip_gradients(model, cfg.clip_grad)
             step_loss = world.sum(torch.stack(losses).sum()).item()
             used_rates = set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
-            if not (fault := run.bad_steps.inspect(step, step_loss, grad_norms.total, targets)):
+            if loop.is_sound(step, step_loss, grad_norms.total, targets):
                 optimizer.step()
             optimizer.zero_grad()
 
             row = {"loss": step_loss, "grad_norm": grad_norms.total, **used_rates, "targets": int(targets)}
-            row |= timer.measure(
-                tokens=sum(sum(batch.lengths) for batch in micro_batches),
-                flops=sum(flops.count(batch) for batch in micro_batches),
-            )
-            row |= {**grad_norms.by_group(model.gradient_group), "bad_samples": len(train_data.bad.problems)}
+            row |= grad_norms.by_group(model.gradient_group)
             row |= expert_load(world.sum(torch.stack(expert_counts).sum(0)), model.routers)
-            metrics.log(step, row | checkpoints.take_metrics() | fault)
-            run.bad_steps.stop_if_too_many(step)
+            tokens = sum(sum(batch.lengths) for batch in micro_batches)
+            loop.log(step, row, tokens, flops=sum(flop_counter.count(batch) for batch in micro_batches))
 
-            scores = {}
-            if val_data and run.should_validate(step):
-                scores = validation_scores(model, val_data, cfg, world)
-                metrics.log(step, scores)
-            stop = stop_requests.reason(step)
-            if stop or checkpoints.is_due(step, scores):
-                checkpoints.save(step, scores)
-            if stop:
-                break
-
-    metrics.close()
-    if stop:
-        run.pause(step, stop)
-    elif cfg.dry_run:
-        report_rehearsal(run, checkpoints)
-    return not (stop or cfg.dry_run)
+            if val_data and loop.should_validate(step):
+                loop.log_validation(step, validation_scores(model, val_data, cfg, world))
+            if loop.should_save(step):
+                loop.save(step)
+    return loop.has_finished
 
 
 def main(cfg: Config, world: World) -> None:
@@ -187,37 +152,26 @@ def main(cfg: Config, world: World) -> None:
     model.choose_what_trains(cfg.rates(), cfg)
     layout = match_layout(model, source, model.stored_as)
     fingerprints = world.on_main(lambda: {MODEL: source.fingerprint(), "processor": processor_fingerprint(processor)})
-    world.print(describe_training(model, model.part_of, cfg.rates()))
+    report_parts(world, model, cfg.rates())
 
     # The data. Every record is checked here, before any weight is read.
     train_data, val_data = open_data(cfg, chat, [source.config, fingerprints["processor"]], world)
     if cfg.check:
-        world.print(describe_plan(cfg, model, train_data, world))
         batches = heaviest_batches(train_data, cfg, world, also_by=train_data.tokens_around_pictures())
-        report_peak(cfg, world, model, batches, lambda batch: summed_loss(model, batch)[0])
+        report_check(cfg, world, model, train_data, batches, lambda batch: summed_loss(model, batch)[0])
         return
 
-    run = open_run(cfg, world, train_data, {**fingerprints, DATA: train_data.fingerprint})
-    if run is None:
+    run = start_run(cfg, world, model, source, train_data, fingerprints | {DATA: train_data.fingerprint})
+    if run is None:  # the folder's run has no steps left
         return
-    check_disk(run, model, source)
-
-    # Shard first, so that each rank reads only its own slices.
-    tune_blocks([*model.blocks, model.target_log_probs], cfg, world.device)
-    distribute(model, model.blocks, cfg, world)
-    load_weights(model, source, layout)
-    initialise_lora(model, cfg.seed)
-
+    load_sharded(model, source, layout, cfg, world)
     if train(cfg, run, model, train_data, val_data):
-        export_on_main(model, world, lambda trained: write_export(model, trained, source, layout, processor, cfg.save))
-        world.print(f"The trained model is in {run.folder}")
+        export_model(run, model, lambda trained: write_export(model, trained, source, layout, processor, cfg.save))
         if cfg.demo:
             world.on_main(lambda: demo.report(source.path, run.folder))
         run.finish()
 
 
 if __name__ == "__main__":
-    with errors_end_the_job():
-        flags = parse_flags(Config, __doc__, demo.DEFAULTS)
-        with join_world(flags.collective_timeout) as world, checked_save_folder(flags, world) as flags:
-            main(flags, world)
+    with start_job(Config, __doc__, demo.DEFAULTS) as (flags, world):
+        main(flags, world)

@@ -27,28 +27,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.checkpointing.checkpoint_folder import DATA, MODEL
-from common.checkpointing.checkpoints import Checkpoints
-from common.checkpointing.export import export_on_main
-from common.checkpointing.free_space import check_disk
-from common.checkpointing.run import Run, checked_save_folder, open_run, settle_batch_size
-from common.command_line import parse_flags
-from common.data.loader import to_device
-from common.distributed.job import errors_end_the_job
-from common.distributed.sharding import distribute
-from common.distributed.stopping import StopRequests
-from common.distributed.tuning import tune_blocks
-from common.distributed.world import World, join_world
+from common.checkpointing import DATA, MODEL, Run, settle_batch_size
+from common.data import to_device
+from common.distributed import World
 from common.errors import UserError
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.pretrained.lora import initialise_lora
-from common.pretrained.weights import load_weights, match_layout
-from common.reporting.dry_run import report_rehearsal
-from common.reporting.memory import report_peak
-from common.reporting.metrics import Metrics
-from common.reporting.profiling import profiled
-from common.reporting.speed import StepTimer
-from common.reporting.summaries import describe_plan, describe_training
+from common.pretrained import match_layout
+from common.training import export_model, load_sharded, report_check, report_parts, start_job, start_run, training_loop
 from recipes.onegen import demo
 from recipes.onegen.batch import Batch
 from recipes.onegen.bundles import Anchors, Bundle, heaviest_batch, load_bundles, validation_bundles
@@ -91,7 +76,7 @@ class Config(DataFlags):
         else:
             self.require_range(1e-6, math.inf, "temperature")
         if self.legacy_bpr and self.loss_type != "BPR":
-            raise UserError("--legacy-bpr needs --loss-type BPR. The original's InfoNCE is the same as ours.")
+            raise UserError("--legacy-bpr restores the original's BPR loss, so it needs --loss-type BPR.")
 
     def rates(self) -> dict[str, float]:
         """The peak rate of each part that learns."""
@@ -154,14 +139,13 @@ def train(cfg: Config, run: Run, model: OneGen, train_data: Queries, val_data: Q
     """Returns whether the run has reached its end, and so has a model to export."""
     world = run.world
     optimizer = build_optimizer(model, model.part_of, cfg.rates(), cfg.weight_decay)
-    with Checkpoints(run, model, optimizer) as checkpoints:  # resumes, if there is a checkpoint
-        metrics = Metrics(run.folder, cfg, run.steps, world, run.record["id"])
-        timer, stop_requests, stop = StepTimer(world), StopRequests(cfg, run.total_steps, world), None
+    with training_loop(run, model, optimizer) as loop:  # resumes, if there is a checkpoint
+        if val_data and loop.unvalidated_step:  # the job before this one failed while validating
+            loop.log_validation(loop.unvalidated_step, validation_scores(model, val_data, cfg, world))
 
-        # Every rank has the same number of micro-batches, and every decision below comes from
-        # global numbers, so all ranks reach each collective.
+        # Every rank has the same number of micro-batches, so all ranks reach each collective.
         batches = load_bundles(train_data, ((step, run.order.of_step(step)) for step in run.steps), cfg, world)
-        for step, bundles in profiled(timer.watch(batches), run):
+        for step, bundles in loop.timed(batches):
             micro_batches = [batch for bundle in bundles for batch in bundle.micro_batches]
             targets = int(world.sum(sum(len(batch.target_ids) for batch in micro_batches)))
             anchors = sum(len(bundle.anchors.queries) for bundle in bundles)
@@ -186,35 +170,19 @@ def train(cfg: Config, run: Run, model: OneGen, train_data: Queries, val_data: Q
             grad_norms = clip_gradients(model, cfg.clip_grad)
             row = mean_losses(world.sum(sums), targets, anchors, cfg)
             used_rates = set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
-            if not (fault := run.bad_steps.inspect(step, row["loss"], grad_norms.total, targets + anchors)):
+            if loop.is_sound(step, row["loss"], grad_norms.total, targets + anchors):
                 optimizer.step()
             optimizer.zero_grad()
 
             row |= {"grad_norm": grad_norms.total, **used_rates, "targets": targets, "anchors": anchors}
-            row["bad_samples"] = len(train_data.bad.problems)
-            row |= timer.measure(
-                tokens=sum(sum(batch.lengths) for batch in micro_batches),
-                flops=sum(model.count_flops(batch) for batch in micro_batches),
-            )
-            metrics.log(step, row | checkpoints.take_metrics() | fault)
-            run.bad_steps.stop_if_too_many(step)
+            tokens = sum(sum(batch.lengths) for batch in micro_batches)
+            loop.log(step, row, tokens, flops=sum(model.count_flops(batch) for batch in micro_batches))
 
-            scores = {}
-            if val_data and run.should_validate(step):
-                scores = validation_scores(model, val_data, cfg, world)
-                metrics.log(step, scores)
-            stop = stop_requests.reason(step)
-            if stop or checkpoints.is_due(step, scores):
-                checkpoints.save(step, scores)
-            if stop:
-                break
-
-    metrics.close()
-    if stop:
-        run.pause(step, stop)
-    elif cfg.dry_run:
-        report_rehearsal(run, checkpoints)
-    return not (stop or cfg.dry_run)
+            if val_data and loop.should_validate(step):
+                loop.log_validation(step, validation_scores(model, val_data, cfg, world))
+            if loop.should_save(step):
+                loop.save(step)
+    return loop.has_finished
 
 
 def main(cfg: Config, world: World) -> None:
@@ -227,41 +195,33 @@ def main(cfg: Config, world: World) -> None:
     model = OneGen(source.sizes, source.special_ids, cfg)
     layout = match_layout(model, source.weights, model.stored_as)
     world.print(f"{len(source.weights.new_ids)} new tokens.")
-    world.print(describe_training(model, model.part_of, cfg.rates()))
+    report_parts(world, model, cfg.rates())
 
     # The data. Every record is checked here, before any weight is read.
     train_data, val_data = open_data(cfg, source.vocabulary, world)
     if cfg.lambda_r and train_data.has_lost_every_anchor:
         raise UserError("no marker has a positive and negatives, so retrieval cannot learn. To go on: --lambda-r 0.")
     if cfg.check:
-        world.print(describe_plan(cfg, model, train_data, world))
         batches = [heaviest_batch(train_data, cfg, world)]
-        report_peak(cfg, world, model, batches, lambda batch: torch.cat([x.flatten() for x in model(batch)]).sum())
+        report_check(
+            cfg, world, model, train_data, batches, lambda batch: torch.cat([x.flatten() for x in model(batch)]).sum()
+        )
         return
 
     fingerprints = {MODEL: world.on_main(source.folder.fingerprint), DATA: train_data.records.fingerprint}
     fingerprints |= {"document file": train_data.documents.records.fingerprint}
-    run = open_run(cfg, world, train_data, fingerprints | {"tokenizer": source.vocabulary.fingerprint()})
-    if run is None:
+    fingerprints |= {"tokenizer": source.vocabulary.fingerprint()}
+    run = start_run(cfg, world, model, source.weights, train_data, fingerprints)
+    if run is None:  # the folder's run has no steps left
         return
-    check_disk(run, model, source.weights)
-
-    # Shard first, so that each rank reads only its own slices.
-    tune_blocks([*model.blocks, model.target_log_probs], cfg, world.device)
-    distribute(model, model.blocks, cfg, world)
-    load_weights(model, source.weights, layout)
-    initialise_lora(model, cfg.seed)
-
+    load_sharded(model, source.weights, layout, cfg, world)
     if train(cfg, run, model, train_data, val_data):
-        export_on_main(model, world, lambda trained: export_onegen(model, trained, source, layout, vars(cfg), cfg.save))
-        world.print(f"The trained model is in {run.folder}")
+        export_model(run, model, lambda trained: export_onegen(model, trained, source, layout, vars(cfg), cfg.save))
         if cfg.demo and val_data:
             demo.report(cfg, source, val_data, world)
         run.finish()
 
 
 if __name__ == "__main__":
-    with errors_end_the_job():
-        flags = parse_flags(Config, __doc__, demo.DEFAULTS)
-        with join_world(flags.collective_timeout) as world, checked_save_folder(flags, world) as flags:
-            main(flags, world)
+    with start_job(Config, __doc__, demo.DEFAULTS) as (flags, world):
+        main(flags, world)

@@ -27,30 +27,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.checkpointing.checkpoint_folder import DATA, MODEL
-from common.checkpointing.checkpoints import Checkpoints
-from common.checkpointing.export import export_on_main
-from common.checkpointing.free_space import check_disk
-from common.checkpointing.run import Run, checked_save_folder, open_run, settle_batch_size
-from common.command_line import parse_flags
-from common.data.heaviest import heaviest_batches
-from common.data.loader import to_device, training_batches, validation_batches
-from common.distributed.job import errors_end_the_job
-from common.distributed.sharding import distribute
-from common.distributed.stopping import StopRequests
-from common.distributed.tuning import tune_blocks
-from common.distributed.world import World, join_world
+from common.checkpointing import DATA, MODEL, Run, settle_batch_size
+from common.data import heaviest_batches, to_device, training_batches, validation_batches
+from common.distributed import World
 from common.files import digest, file_fingerprint
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.pretrained.hub import find_folder_once
-from common.pretrained.lora import initialise_lora
-from common.pretrained.weights import load_weights, match_layout
-from common.reporting.dry_run import report_rehearsal
-from common.reporting.memory import report_peak
-from common.reporting.metrics import Metrics
-from common.reporting.profiling import profiled
-from common.reporting.speed import StepTimer
-from common.reporting.summaries import describe_plan, describe_training
+from common.pretrained import find_folder_once, match_layout
+from common.training import export_model, load_sharded, report_check, report_parts, start_job, start_run, training_loop
 from recipes.video_reward import demo
 from recipes.video_reward.accuracy import accuracy_scores, calibration_of
 from recipes.video_reward.data import Batch, PairData, open_data
@@ -138,14 +121,13 @@ def train(cfg: Config, run: Run, model: RewardModel, train_data: PairData, val_d
     """Returns whether the run has reached its end, and so has a model to export."""
     world = run.world
     optimizer = build_optimizer(model, model.part_of, cfg.rates(), cfg.weight_decay, decays_matrices_only=True)
-    with Checkpoints(run, model, optimizer) as checkpoints:  # resumes, if there is a checkpoint
-        metrics = Metrics(run.folder, cfg, run.steps, world, run.record["id"])
-        timer, stop_requests, stop = StepTimer(world), StopRequests(cfg, run.total_steps, world), None
+    with training_loop(run, model, optimizer) as loop:  # resumes, if there is a checkpoint
+        if val_data and loop.unvalidated_step:  # the job before this one failed while validating
+            loop.log_validation(loop.unvalidated_step, validation_scores(model, val_data, cfg, world))
 
-        # Every rank has the same number of micro-batches, and every decision below comes from
-        # global numbers, so all ranks reach each collective.
+        # Every rank has the same number of micro-batches, so all ranks reach each collective.
         batches = training_batches(train_data, run.order, run.steps, cfg, world)
-        for step, micro_batches in profiled(timer.watch(batches), run):
+        for step, micro_batches in loop.timed(batches):
             cells = world.sum(sum(batch.labels.numel() for batch in micro_batches))  # pairs x dimensions
             total = torch.zeros((), device=world.device)
             for batch in (to_device(batch, world.device) for batch in micro_batches):
@@ -156,34 +138,19 @@ def train(cfg: Config, run: Run, model: RewardModel, train_data: PairData, val_d
             grad_norms = clip_gradients(model, cfg.clip_grad)
             row = {"loss": world.sum(total).item(), "grad_norm": grad_norms.total}
             used_rates = set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
-            if not (fault := run.bad_steps.inspect(step, row["loss"], grad_norms.total, cells)):
+            if loop.is_sound(step, row["loss"], grad_norms.total, cells):
                 optimizer.step()
             optimizer.zero_grad()
 
-            row |= {**used_rates, **grad_norms.by_group(model.part_of), "bad_samples": len(train_data.bad.problems)}
-            row |= timer.measure(
-                tokens=sum(sum(batch.clips.lengths) for batch in micro_batches),
-                flops=sum(model.count_flops(batch.clips) for batch in micro_batches),
-            )
-            metrics.log(step, row | checkpoints.take_metrics() | fault)
-            run.bad_steps.stop_if_too_many(step)
+            row |= {**used_rates, **grad_norms.by_group(model.part_of)}
+            tokens = sum(sum(batch.clips.lengths) for batch in micro_batches)
+            loop.log(step, row, tokens, flops=sum(model.count_flops(batch.clips) for batch in micro_batches))
 
-            scores = {}
-            if val_data and run.should_validate(step):
-                scores = validation_scores(model, val_data, cfg, world)
-                metrics.log(step, scores)
-            stop = stop_requests.reason(step)
-            if stop or checkpoints.is_due(step, scores):
-                checkpoints.save(step, scores)
-            if stop:
-                break
-
-    metrics.close()
-    if stop:
-        run.pause(step, stop)
-    elif cfg.dry_run:
-        report_rehearsal(run, checkpoints)
-    return not (stop or cfg.dry_run)
+            if val_data and loop.should_validate(step):
+                loop.log_validation(step, validation_scores(model, val_data, cfg, world))
+            if loop.should_save(step):
+                loop.save(step)
+    return loop.has_finished
 
 
 def main(cfg: Config, world: World) -> None:
@@ -201,46 +168,35 @@ def main(cfg: Config, world: World) -> None:
     model = RewardModel(source)
     model.choose_what_trains(vars(cfg))
     layout = match_layout(model, source.weights, source.stored_as)
-    world.print(describe_training(model, model.part_of, cfg.rates()))
+    report_parts(world, model, cfg.rates())
 
     # The data. Every row and every clip's packets are checked here, before any weight is read.
     train_data, val_data = open_data(file, source, cfg, world)
     cfg.set_intervals(len(train_data.pairs))
     if cfg.check:
-        world.print(describe_plan(cfg, model, train_data, world))
         clips = [batch.clips for batch in heaviest_batches(train_data, cfg, world)]
-        report_peak(cfg, world, model, clips, lambda some: model(some).sum())
+        report_check(cfg, world, model, train_data, clips, lambda some: model(some).sum())
         return
 
     fingerprints = {MODEL: world.on_main(source.fingerprint), DATA: file_fingerprint(cfg.data_path)}
-    run = open_run(cfg, world, train_data, fingerprints | {"prompt": digest(source.settings.template)})
-    if run is None:
+    fingerprints |= {"prompt": digest(source.settings.template)}
+    run = start_run(cfg, world, model, source.weights, train_data, fingerprints)
+    if run is None:  # the folder's run has no steps left
         return
-    check_disk(run, model, source.weights)
-
-    # Shard first, so that each rank reads only its own slices.
-    tune_blocks(model.blocks, cfg, world.device)
-    distribute(model, model.blocks, cfg, world)
-    load_weights(model, source.weights, layout)
-    initialise_lora(model, cfg.seed)
+    load_sharded(model, source.weights, layout, cfg, world)
     model.load_adapters()
-
     if train(cfg, run, model, train_data, val_data):
         scores = world.on_main(lambda: run.last_checkpoint().state["scores"])  # this job may have had no step to do
         calibration = calibration_of(scores, source.settings.eval_dim)
-        export_on_main(
-            model,
-            world,
-            lambda trained: export_reward_model(model, trained, source, layout, vars(cfg), calibration, cfg.save),
+        recorded = vars(cfg), calibration
+        export_model(
+            run, model, lambda trained: export_reward_model(model, trained, source, layout, *recorded, cfg.save)
         )
-        world.print(f"The trained model is in {run.folder}")
         if cfg.demo and val_data:
             world.on_main(lambda: demo.report(source, val_data, run.folder))
         run.finish()
 
 
 if __name__ == "__main__":
-    with errors_end_the_job():
-        flags = parse_flags(Config, __doc__, demo.DEFAULTS)
-        with join_world(flags.collective_timeout) as world, checked_save_folder(flags, world) as flags:
-            main(flags, world)
+    with start_job(Config, __doc__, demo.DEFAULTS) as (flags, world):
+        main(flags, world)

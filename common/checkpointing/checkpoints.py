@@ -81,15 +81,20 @@ class Checkpoints:
 
     def save(self, step: int, scores: dict[str, float]) -> None:
         """Returns once the state is copied, or written where there is no room for a copy. A collective."""
+        reshard(self.model)
+        self.write(step, scores)
+
+    def write(self, step: int, scores: dict[str, float], remarks: dict[str, Any] | None = None) -> None:
+        """`save`, without touching the model, which another thread may be using. `remarks` go into state.json."""
         started = time.monotonic()
         self.wait()  # one save in flight, so one copy in host memory
-        reshard(self.model)
         partial = self.world.on_main(lambda: hidden_name(self.folder, step))
         state = self.run.state_after(step) | {
-            "scores": {key: score for key, score in scores.items() if math.isfinite(score)},
+            **(remarks or {}),
+            "scores": finite_scores(scores),
             "trained": {name: {"shape": list(parameter.shape)} for name, parameter in self.trained.items()},
         }
-        sharded_state, state_file = self.script_state.to_save()
+        sharded_state, state_file = self.script_state.to_save(self.world)
         tensors = self._weights(self.trained) | sharded_state
         if self.in_background is None:
             self.in_background = can_save_in_background(list(tensors.values()), self.world, bytes_per_number=4)
@@ -154,6 +159,10 @@ class Checkpoints:
             record_progress()
             prune(self.folder, self.cfg.keep_last, self.cfg.keep_best)
         dist.barrier(self.group)  # no rank may exit, and so end the others, before the rename
+
+
+def finite_scores(scores: dict[str, float]) -> dict[str, float]:
+    return {key: score for key, score in scores.items() if math.isfinite(score)}
 
 
 def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:

@@ -32,15 +32,15 @@ class ScriptState:
         self.mesh = meshes[0] if meshes else None
 
         # A mistake shows now, and not at the first save half an hour later.
-        if problems := self._problems_in(self._split()[0]):
+        if problems := self._problems_in(self._split()[0], world):
             raise UserError(list_problems("a checkpoint could not restore this state:", problems))
         self._warn_of_unsaved_optimizers()
 
-    def to_save(self) -> tuple[dict[str, Tensor], bytes]:
+    def to_save(self, world: World) -> tuple[dict[str, Tensor], bytes]:
         """The sharded tensors, and the content of STATE_FILE."""
         states, sharded, axes = self._split()
-        if problems := self._problems_in(states):  # the weights are still worth saving
-            self.world.print(list_problems("warning: this checkpoint will not resume exactly:", problems))
+        if problems := self._problems_in(states, world):  # the weights are still worth saving
+            world.print(list_problems("warning: this checkpoint will not resume exactly:", problems))
             states = {name: state for name, state in states.items() if saved_state.can_be_read_back(state)}
         kinds = {name: self.kinds[name] for name in states}
         return sharded, saved_state.to_bytes({"kinds": kinds, "states": states, "axes": axes})
@@ -73,11 +73,11 @@ class ScriptState:
     def _split(self) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, int | None]]:
         return saved_state.split_off_sharded({name: part.state_dict() for name, part in self.parts.items()})
 
-    def _problems_in(self, states: Mapping[str, Any]) -> list[str]:
+    def _problems_in(self, states: Mapping[str, Any], world: World) -> list[str]:
         problems = []
         for name, state in states.items():
             is_readable = saved_state.can_be_read_back(state)
-            on_each_rank = self.world.gather(saved_state.fingerprint(state) if is_readable else None)
+            on_each_rank = world.gather(saved_state.fingerprint(state) if is_readable else None)
             if None in on_each_rank:
                 problems.append(f"{name} may hold only tensors, numbers, strings, and dicts, lists or tuples of them.")
             elif len(set(on_each_rank)) > 1:

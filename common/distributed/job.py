@@ -23,6 +23,7 @@ from common.errors import UserError
 # launch/slurm.sbatch names a folder here. It makes `stop` in it; we write `outcome` and `progress`.
 JOB_FOLDER = "PLAINLOOP_JOB_FOLDER"
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+INTERRUPTED = "error: interrupted."
 OUT_OF_MEMORY = (
     "out of memory. In this order: lower --micro-batch-tokens, add --recompute, use shorter samples or "
     "more devices, or train with --lora-rank. The first two leave the results as they are, so the same "
@@ -32,7 +33,9 @@ OUT_OF_MEMORY = (
 _FIRST_PARENT = os.getppid()
 _job_is_over = threading.Event()
 scratch_folders: list[Path] = []  # a rank that another's error ends never leaves its `with` blocks
-on_failure: list[Callable[[], None]] = []  # for the same reason, what must be closed before the process exits
+# For the same reason, what must be saved or closed before the process exits. Each is told whether it was Ctrl-C.
+on_failure: list[Callable[[bool], None]] = []
+_exiting = threading.Lock()
 
 
 class Meeting(NamedTuple):
@@ -96,7 +99,7 @@ def _describe(error: BaseException) -> str:
     if isinstance(error, UserError):
         return f"error: {error}"
     if isinstance(error, KeyboardInterrupt):
-        return "error: interrupted."
+        return INTERRUPTED
     if isinstance(error, OSError) and error.errno in DISK_ERRORS:
         return f"error: cannot write to the disk: {error.strerror}. Free some space and run the same command again."
     symptoms = ("out of memory", "can't allocate memory")  # the NPU's and the CPU's words
@@ -120,9 +123,10 @@ def _fail(message: str) -> NoReturn:
             time.sleep(0.05)
     except dist.DistError:
         _print_failure(message)
+    _exiting.acquire()  # the main thread and the watcher may both come here; the second waits for the exit
     for close in on_failure:
         with suppress(Exception):  # the first error has been reported, and the exit must follow
-            close()
+            close(message == INTERRUPTED)
     for worker in multiprocessing.active_children():
         worker.kill()
     for folder in scratch_folders:

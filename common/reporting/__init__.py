@@ -1,5 +1,5 @@
 """What a job tells its user: metrics, speed, profiles, and the reports of --check and --dry-run."""
 
-from common.reporting.summaries import describe_training
+from common.reporting.metrics import read_metrics
 
-__all__ = ["describe_training"]
+__all__ = ["read_metrics"]

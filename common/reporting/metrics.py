@@ -80,7 +80,7 @@ class Metrics:
 
             name, flags = folder.resolve().name, dataclasses.asdict(cfg)
             self.wandb = wandb.init(dir=folder, name=name, id=run_id, resume="allow", config=flags)
-        on_failure.append(lambda: self._close_trackers(has_failed=True))
+        on_failure.append(lambda is_interrupt: self._close_trackers(has_failed=True))
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         if not self.is_main:

@@ -63,8 +63,8 @@ def _dawdle(patterns, seconds):
 
 
 def _slow_weights(seconds):
-    import common.checkpointing.export
-    import common.pretrained.weights
+    from common import training
+    from common.checkpointing import export
 
     def slowed(function, only_rank, calls):
         def run(*arguments):
@@ -75,10 +75,8 @@ def _slow_weights(seconds):
 
         return run
 
-    common.pretrained.weights.load_weights = slowed(common.pretrained.weights.load_weights, 1, [])
-    common.checkpointing.export.is_lora_weight = slowed(
-        common.checkpointing.export.is_lora_weight, 0, []
-    )  # between two gathers
+    training.load_weights = slowed(training.load_weights, 1, [])
+    export.is_lora_weight = slowed(export.is_lora_weight, 0, [])  # between two gathers
 
 
 @pytest.mark.slow

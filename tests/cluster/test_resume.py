@@ -55,7 +55,6 @@ def test_resuming_on_another_world_size(job, uninterrupted, tmp_path, processes)
     assert all((found[key] - tensor).norm() <= 1e-3 * tensor.norm() for key, tensor in expected.items())
 
 
-@pytest.mark.shared_code
 def test_lora_with_dropout_resumes_exactly_from_a_small_checkpoint(job, uninterrupted, tmp_path):
     lora = ("--lora-rank", 2, "--lora-dropout", 0.3, "--val-path", job.data, "--eval-every", 2, "--train-iters", 5)
     job.run(tmp_path / "whole", *lora, processes=3)
@@ -199,6 +198,6 @@ def test_a_profile_holds_three_steps(job, tmp_path):
 def test_formats_of_a_newer_release_are_refused(job, uninterrupted, tmp_path):
     checkpoint = shutil.copytree(uninterrupted / "checkpoints/step-1", tmp_path / "step-1")
     state = json.loads((checkpoint / "state.json").read_text())
-    assert state["format_version"] == 1
-    (checkpoint / "state.json").write_text(json.dumps(state | {"format_version": 2}))
+    assert state["format_version"] == 2
+    (checkpoint / "state.json").write_text(json.dumps(state | {"format_version": 3}))
     assert "newer plainloop" in job.run(tmp_path / "run", "--resume-from", checkpoint, check=False).error

@@ -170,13 +170,10 @@ def test_other_normalisations_and_a_temperature_against_the_naive_computation(tm
 
 
 def _count_loads():
-    import common.distributed.sharding
+    from common.distributed import sharding
 
-    allocate = common.distributed.sharding.allocate
-    common.distributed.sharding.allocate = lambda *arguments: (
-        print("a model is loaded", flush=True),
-        allocate(*arguments),
-    )
+    allocate = sharding.allocate
+    sharding.allocate = lambda *arguments: (print("a model is loaded", flush=True), allocate(*arguments))
 
 
 def test_the_reference_under_lora_is_the_model_without_its_adapters(tmp_path):

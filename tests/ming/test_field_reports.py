@@ -107,8 +107,7 @@ def test_an_expert_without_tokens(tmp_path, records):
 
 def _measure_growth(folder):
     """Record how far each of two phases raises the process's resident memory."""
-    import common.checkpointing.export
-    import common.pretrained.weights
+    from common import training
 
     def kib(name):
         return int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0])
@@ -119,8 +118,8 @@ def _measure_growth(folder):
         function(*args, **kwargs)
         (folder / f"{function.__name__}-{torch.distributed.get_rank()}").write_text(str(kib("VmHWM") - before))
 
-    common.pretrained.weights.load_weights = partial(measured, common.pretrained.weights.load_weights)
-    common.checkpointing.export.export_on_main = partial(measured, common.checkpointing.export.export_on_main)
+    training.load_weights = partial(measured, training.load_weights)
+    training.export_on_main = partial(measured, training.export_on_main)
 
 
 @pytest.mark.slow
