@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -104,14 +105,48 @@ def _units(model: nn.Module) -> list[FSDPModule | WorkingWeights]:
 
 @contextmanager
 def gathered(model: nn.Module) -> Iterator[None]:
-    """Whole weights on every rank, in the compute type. Entering is a collective; after that a rank
-    may work alone, calling blocks by `plain_forward`. Their storage is freed on leaving."""
+    """Whole weights on every rank, in the compute type, until the block is left. Every rank must enter it.
+
+    Inside, a rank may work alone: it may call the model or its blocks without gradients, or enter `gathered` again.
+    """
+    if vars(model).get("is_gathered"):
+        yield
+        return
     for unit in _units(model):
         unit.unshard()
+    vars(model)["is_gathered"] = True
+    try:
+        with _hooks_only_with_gradients(model):
+            yield
+    finally:
+        vars(model)["is_gathered"] = False
+        reshard(model)
+
+
+@contextmanager
+def _hooks_only_with_gradients(model: nn.Module) -> Iterator[None]:
+    """FSDP's hooks free a block's weights after a pass, and the next pass would wait for all ranks to gather them."""
+
+    def if_gradients(hook: Any, *args: Any) -> Any:
+        return hook(*args) if torch.is_grad_enabled() else None
+
+    originals = []
+    for module in model.modules():
+        if isinstance(module, FSDPModule) or "working_weights" in vars(module):
+            for hooks in (module._forward_pre_hooks, module._forward_hooks):
+                originals += [(hooks, key, hook) for key, hook in hooks.items() if _moves_weights(hook)]
+    for hooks, key, hook in originals:
+        hooks[key] = partial(if_gradients, hook)
     try:
         yield
     finally:
-        reshard(model)
+        for hooks, key, hook in originals:
+            hooks[key] = hook
+
+
+def _moves_weights(hook: Any) -> bool:
+    """A hook of the user's own must still run."""
+    return type(getattr(hook, "__self__", None)).__name__ in ("FSDPState", WorkingWeights.__name__)
 
 
 def plain_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:

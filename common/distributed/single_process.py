@@ -69,7 +69,7 @@ class WorkingWeights:
                 weights[parameter].places.append((module, name))
         self.weights = list(weights.values())
         self.reshard()
-        model.register_forward_pre_hook(lambda module, inputs: self.unshard())
+        model.register_forward_pre_hook(self._before_forward)
         model.register_forward_hook(self._after_forward, always_call=True)
 
     def unshard(self) -> None:
@@ -79,6 +79,9 @@ class WorkingWeights:
     def reshard(self) -> None:
         for weight in self.weights:
             weight.show_stored()
+
+    def _before_forward(self, model: nn.Module, inputs: Any) -> None:
+        self.unshard()
 
     def _after_forward(self, model: nn.Module, inputs: Any, outputs: Any) -> None:
         differentiable = [one for one in tree_leaves(outputs) if isinstance(one, Tensor) and one.requires_grad]
