@@ -20,7 +20,8 @@ class Batch(NamedTuple):
     target_ids: Tensor  # (targets,)
     image_positions: Tensor  # (image tokens,)
     images: TowerInputs | None  # None: no rank runs the tower in this pass
-    lengths: list[int]  # of the real samples; none in a pass that only keeps other ranks company
+    lengths: list[int]  # of each sample; empty if this rank has none in this pass, and runs a two-token filler
+    samples: tuple[int | None, ...] = ()  # each one's number in its `ChatData`, for an edit that needs its record
 
 
 def pack(samples: list[Sample], chat: ChatFormat, run_tower: bool, pictures: list[Image] | None = None) -> Batch:

@@ -32,6 +32,7 @@ class Sample:
     is_target: list[bool]  # lined up with `ids`, not shifted
     images: list[Path]
     is_shortened: bool = False
+    number: int | None = None  # in the data set that loaded it
 
 
 class ChatFormat(ABC):

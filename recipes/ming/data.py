@@ -1,5 +1,6 @@
 """A file of conversations, checked and measured before training and decoded only when needed."""
 
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -77,13 +78,18 @@ class ChatData:
         encoded = self._encode(self.samples[sample].record)
         if len(encoded.ids) > self.max_length:
             raise MediaError("its pictures have changed since the scan, and no longer fit in --seq-length.")
-        return encoded, [load_image(path, self.chat.upright) for path in encoded.images]
+        return replace(encoded, number=sample), [load_image(path, self.chat.upright) for path in encoded.images]
+
+    def record(self, sample: int) -> Any:
+        """As it stands in the file, with any keys of the user's own."""
+        return self.records.value(self.samples[sample].record)
 
     def collate(self, loaded: list[tuple[Sample, list[Image]]], on_all_ranks: list[int]) -> Batch:
         # The tower is sharded, so if one rank has a picture, all must run it.
         run_tower = self.always_run_tower or any(self.samples[sample].images for sample in on_all_ranks)
         pictures = [picture for _, pictures in loaded for picture in pictures]
-        return pack([sample for sample, _ in loaded], self.chat, run_tower, pictures)
+        batch = pack([sample for sample, _ in loaded], self.chat, run_tower, pictures)
+        return batch._replace(samples=tuple(sample.number for sample, _ in loaded))
 
     def tokens_around_pictures(self) -> list[int]:
         """For each sample, a bound on the tokens that come from the tower."""

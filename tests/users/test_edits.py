@@ -1,0 +1,300 @@
+"""A copied script with an edit: it stops and resumes as the original does, or says why it cannot."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from pytest import approx
+
+from recipes.ming.batch import pack
+from tests.cases import CASES
+from tests.cluster.helpers import (
+    assert_identical,
+    assert_same_run,
+    assert_same_up_to_rounding,
+    checkpoint_steps,
+    checkpoint_tensors,
+    history,
+    rank,
+)
+from tests.launcher import ROOT, launch, metrics
+from tests.ming import helpers as ming
+from tests.released.test_releases import HERE, unpack
+
+RELEASED_ANOLE = HERE / "d7ed3e8/train_anole.py"
+BUILD_ADAMW = "build_optimizer(model, model.part_of, cfg.rates(), cfg.weight_decay)"
+TRAINED = "[p for p in model.parameters() if p.requires_grad]"
+OPTIMIZERS = {
+    "sgd": f"torch.optim.SGD({TRAINED}, lr=0.1, momentum=0.9, dampening=0.5)",
+    "rmsprop": f"torch.optim.RMSprop({TRAINED}, lr=1e-4, momentum=0.5)",
+    "muon": f"torch.optim.Muon([p for p in {TRAINED} if p.ndim == 2], lr=1e-3)",
+}
+LOOP = "training_loop(run, model, optimizer)"
+
+
+@pytest.fixture(scope="module")
+def anole(tmp_path_factory):
+    return CASES["anole"](tmp_path_factory.mktemp("anole"))
+
+
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    return CASES["ming"](tmp_path_factory.mktemp("ming"))
+
+
+def edited(folder, script, *replacements):
+    text = (ROOT / script).read_text()
+    for old, new in zip(replacements[::2], replacements[1::2], strict=True):
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    (folder / "mine.py").write_text(text)
+    return folder / "mine.py"
+
+
+def patched(folder, example):
+    """By the command in the example's own heading."""
+    text = (ROOT / f"examples/edits/{example}.patch").read_text()
+    command = next(line.split() for line in text.splitlines() if line.startswith("    patch "))
+    subprocess.run([folder / word if word == "mine.py" else word for word in command], cwd=ROOT, check=True)
+    assert sum(line[0] in "+-" for line in text[text.index("@@") :].splitlines()) <= 30
+    return folder / "mine.py"
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_released_script_with_another_optimizer_resumes_exactly(anole, name, tmp_path):
+    mine = edited(tmp_path, RELEASED_ANOLE, BUILD_ADAMW, OPTIMIZERS[name], "optimizer.zero_grad", "model.zero_grad")
+    launch(mine, *anole.flags(tmp_path / "whole"), processes=2)
+    launch(mine, *anole.flags(tmp_path / "cut", "--stop-after", 4), processes=2)
+    launch(mine, *anole.flags(tmp_path / "cut", "--stop-after", 6), processes=2)
+    assert history(tmp_path / "cut") == history(tmp_path / "whole")[:6]
+    launch(mine, *anole.flags(tmp_path / "cut"), processes=1)
+    rounding = 1e-3 if name == "muon" else 1e-5  # Muon orthogonalises in bf16
+    assert metrics(tmp_path / "cut")[-1]["loss"] == approx(metrics(tmp_path / "whole")[-1]["loss"], rel=rounding)
+
+
+def test_a_replaced_optimizer_is_refused_on_a_resume_and_starts_anew_in_a_branch(anole, tmp_path):
+    anole.run(tmp_path / "run", "--stop-after", 2)
+    mine = edited(tmp_path, anole.script, BUILD_ADAMW, OPTIMIZERS["rmsprop"])
+    assert "optimizer (AdamW), which this" in launch(mine, *anole.flags(tmp_path / "run"), check=False).error
+    branch = anole.flags(tmp_path / "branch", "--resume-from", tmp_path / "run/checkpoints/step-2", "--stop-after", 3)
+    assert "no state of optimizer (RMSprop)" in launch(mine, *branch).output
+
+
+def test_a_released_checkpoint_says_that_it_lacks_another_optimizers_state(tmp_path):
+    _, expected = unpack(RELEASED_ANOLE.with_name("anole.tar.xz"), tmp_path)
+    mine = edited(tmp_path, RELEASED_ANOLE, BUILD_ADAMW, OPTIMIZERS["sgd"])
+    output = launch(mine, *expected["flags"], "--stop-after", 4, probe=partial(os.chdir, tmp_path)).output
+    assert "warning: the checkpoint has no state of optimizer (SGD)" in output
+    assert metrics(tmp_path / "run")[3]["loss"] == approx(expected["steps"][3]["loss"], rel=1e-4)  # its weights
+
+
+def test_a_scheduler_a_counter_and_a_parameter_outside_the_model_are_restored(anole, tmp_path):
+    setup = f"""torch.optim.SGD([{{"params": {TRAINED}}}, {{"params": [scale]}}], lr=0.1, momentum=0.9)
+    schedule, seen = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7), {{"targets": 0}}"""
+    mine = edited(
+        *(
+            tmp_path,
+            anole.script,
+            "    world = run.world\n",
+            "    world, scale = run.world, torch.ones(1).requires_grad_()\n",
+        ),
+        *(BUILD_ADAMW, setup, LOOP, "training_loop(run, model, optimizer, schedule=schedule, seen=seen)"),
+        *("losses.sum() / all_targets", "losses.sum() * scale.square().sum() / all_targets"),
+        *("set_rates(optimizer, rate_factor(cfg, step, run.total_steps))", "{'lr': optimizer.param_groups[0]['lr']}"),
+        "                optimizer.step()\n",
+        "                optimizer.step(), schedule.step(), seen.update(targets=seen['targets'] + all_targets)\n",
+        *('"targets": all_targets', '"targets": seen["targets"]'),
+    )
+    launch(mine, *anole.flags(tmp_path / "whole"))
+    for stop in (2, 4, 8):
+        launch(mine, *anole.flags(tmp_path / "cut", "--stop-after", stop))
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+    assert metrics(tmp_path / "cut")[-1]["targets"] == metrics(tmp_path / "whole")[-1]["targets"]
+
+
+@pytest.mark.parametrize(
+    ("state", "complaint"),
+    [
+        ("{n: p.to_local().clone() for n, p in model.named_parameters()}", "extra differs between ranks"),
+        ("{'made': __import__('pathlib').Path()}", "extra may hold only tensors"),
+        ("[1]", "cannot hold extra, which is a list"),
+    ],
+    ids=["local-shards", "object", "list"],
+)
+def test_state_that_could_not_be_restored_is_refused_before_the_first_step(anole, state, complaint, tmp_path):
+    mine = edited(tmp_path, anole.script, LOOP, f"training_loop(run, model, optimizer, extra={state})")
+    assert complaint in launch(mine, *anole.flags(tmp_path / "run"), processes=2, check=False).error
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_an_optimizer_that_was_not_handed_over_is_noticed(chat, tmp_path):
+    mine = edited(tmp_path, patched(tmp_path, "second_optimizer"), ", muon=muon", "")
+    assert "know of no optimizer for" in launch(mine, *chat.flags(tmp_path / "run", "--stop-after", 1)).output
+
+
+def whole_and_resumed(job, script, folder, *more):
+    """One run on two ranks, and one that stops on three and goes on with one."""
+    launch(script, *job.flags(folder / "whole", "--save-every", 1, "--keep-last", 0, *more), processes=2)
+    output = launch(script, *job.flags(folder / "cut", "--stop-after", 4, *more), processes=3).output
+    output += launch(script, *job.flags(folder / "cut", *more)).output
+    assert "warning" not in output
+    return folder / "whole", folder / "cut"
+
+
+def test_the_ema_example(chat, tmp_path):
+    whole, cut = whole_and_resumed(chat, patched(tmp_path, "ema"), tmp_path, "--ema-decay", 0.7)
+    assert_same_up_to_rounding(cut, whole, chat.model)
+    key = "model.model.norm.weight"
+    average = start = ming.weights(chat.model)[key]
+    for step in range(1, 9):
+        average = 0.7 * average + 0.3 * checkpoint_tensors(whole, step)[f"weight/{key}"]
+    assert (ming.weights(cut)[key] - average).norm() < 0.01 * (average - start).norm()
+
+
+def test_the_second_optimizer_example(chat, tmp_path):
+    whole, cut = whole_and_resumed(chat, patched(tmp_path, "second_optimizer"), tmp_path)
+    found, expected = checkpoint_tensors(cut, 8), checkpoint_tensors(whole, 8)
+    momenta = [key for key in expected if key.startswith("state/muon/")]
+    assert momenta and any(key.startswith("exp_avg/") for key in expected)
+    apart = sum((found[key] - expected[key]).square().sum() for key in momenta)
+    assert apart < 0.05**2 * sum(expected[key].square().sum() for key in momenta)  # Muon orthogonalises in bf16
+
+
+def test_the_sample_weights_example(chat, tmp_path):
+    lines = chat.data.read_text().splitlines()
+    records = [json.loads(line) | ({"weight": number / 2} if number != 1 else {}) for number, line in enumerate(lines)]
+    data = ("--data-path", ming.write_records(tmp_path / "data.jsonl", records), "--data-dir", chat.data.parent)
+    whole, cut = whole_and_resumed(chat, patched(tmp_path, "sample_weights"), tmp_path, *data, "--no-shuffle")
+    assert_same_up_to_rounding(cut, whole, chat.model)
+
+    model, chat_format = ming.load(chat.model)
+    conversations = [ming.parse_conversation(record, [chat.data.parent]) for record in records[:4]]
+    samples = [chat_format.encode(conversation, 2048, False) for conversation in conversations]
+    log_probs = [model(pack([sample], chat_format, False)).log_probs for sample in samples]
+    weighted = sum(-weight * own.sum() for weight, own in zip((0, 1, 1, 1.5), log_probs, strict=True))
+    assert metrics(whole)[0]["loss"] == approx(weighted.item() / sum(map(len, log_probs)), rel=1e-5)
+
+
+def test_a_flag_added_since_the_run_began_had_its_default(anole, tmp_path):
+    anole.run(tmp_path / "run", "--stop-after", 1)
+    new_flags = "    gamma: float = 0.0\n    later: int | None = None\n    # --- This recipe\n"
+    filled_in = "        self.later = self.later or 5\n        super().validate()\n"
+    mine = edited(
+        tmp_path, anole.script, "    # --- This recipe\n", new_flags, "        super().validate()\n", filled_in
+    )
+    error = launch(mine, *anole.flags(tmp_path / "run", "--gamma", 2, "--later", 3), check=False).error
+    assert "--gamma is new, so it was 0.0, and is now 2.0" in error and "--later is new" in error
+    assert "Resuming after step 1" in launch(mine, *anole.flags(tmp_path / "run", "--stop-after", 2)).output
+
+    launch(mine, *anole.flags(tmp_path / "focal", "--gamma", 2, "--stop-after", 1))
+    assert "--gamma was 2.0, and this script has no such flag" in anole.run(tmp_path / "focal", check=False).error
+
+
+def test_an_edited_reader_gets_its_own_scan(anole, tmp_path):
+    def tokens_found(script, *more):
+        flags = anole.flags(tmp_path / "run", "--check", "--cache-dir", tmp_path / "cache", *more)
+        output = launch(script, *flags, probe=partial(_import_from, tmp_path)).output
+        return int(output.partition(" rows, ")[2].partition(" tokens")[0].replace(",", ""))
+
+    reader = "def shorten(maker, cut):\n    make = type(maker).make\n    type(maker).make = lambda self, record: "
+    (tmp_path / "my_reader.py").write_text(reader + "make(self, record | {'text_tokens': [100] * cut})\n")
+    mine = edited(
+        *(tmp_path, anole.script, "import math\n", "import math\nimport my_reader\n"),
+        *("    # --- This recipe\n", "    cut: int = 1\n    # --- This recipe\n"),
+        *("    train_data, val_data = open", "    my_reader.shorten(maker, cfg.cut)\n    train_data, val_data = open"),
+    )
+    original, with_one = tokens_found(anole.script), tokens_found(mine)
+    assert original - with_one == sum(3 * number for number in range(10))
+    assert tokens_found(mine, "--cut", 2) == with_one + 10
+    (tmp_path / "my_reader.py").write_text(reader + "make(self, record | {'text_tokens': [100] * (cut + 20)})\n")
+    assert tokens_found(mine) == with_one + 200
+
+
+def _import_from(folder):
+    """As `python mine.py` would."""
+    sys.path.insert(0, str(folder))
+
+
+def test_a_reward_file_is_kept_in_source(tmp_path):
+    (reward := tmp_path / "brevity.py").write_text("def short(text, row):\n    return -len(text) / 100\n")
+    CASES["grpo_audio"](tmp_path).run(tmp_path / "run", "--reward", f"{reward}:short", "--stop-after", 1)
+    assert (tmp_path / "run/source/brevity.py").read_text() == reward.read_text()
+
+
+def _fail_to_validate(only_rank, swaps_weights=False):
+    """In the first pass of a validation, where the other ranks are waiting to gather weights."""
+
+    def fail(module, arguments):
+        if not torch.is_grad_enabled() and rank() == only_rank:
+            if swaps_weights:
+                next(weight for weight in module.parameters() if weight.requires_grad).detach().mul_(2)
+            raise ZeroDivisionError("my own metric")
+
+    torch.nn.modules.module.register_module_forward_pre_hook(fail)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "processes", "step"), [("anole", 2, 3), ("anole", 1, 3), ("video_reward", 2, 8)], ids=str
+)
+def test_a_crash_in_validation_keeps_the_step_and_the_next_job_validates_it(recipe, processes, step, tmp_path):
+    job, whole, run = CASES[recipe](tmp_path), tmp_path / "whole", tmp_path / "run"
+    flags = ("--val-path", job.data, "--eval-every", step, "--keep-last", 0)
+    job.run(whole, *flags, processes=processes)
+    failed = job.run(run, *flags, processes=processes, probe=partial(_fail_to_validate, processes - 1), check=False)
+    assert failed.codes == [1] * processes and failed.output.count("ZeroDivisionError: my own metric") == 1
+    assert checkpoint_steps(run) == [step] and f"Step {step} has a checkpoint" in failed.output
+    job.run(run, *flags, processes=processes)
+    assert_same_run(run, whole)
+    assert metrics(run, "val_loss") == metrics(whole, "val_loss")
+    assert (run / "plainloop.json").read_text() == (whole / "plainloop.json").read_text()  # video's calibration
+
+
+def test_weights_that_a_failed_validation_had_swapped_are_not_saved(anole, tmp_path):
+    probe = partial(_fail_to_validate, 1, swaps_weights=True)
+    anole.run(tmp_path, "--val-path", anole.data, "--eval-every", 3, processes=2, probe=probe, check=False)
+    assert len(metrics(tmp_path)) == 3 and checkpoint_steps(tmp_path) == []
+
+
+def _fail_with_a_tracker():
+    from tests.cluster.helpers import after_step
+
+    tracker = SimpleNamespace(log=lambda *a, **k: None, finish=lambda **how: print("finished", how, flush=True))
+    sys.modules["wandb"] = SimpleNamespace(init=lambda **settings: tracker, __spec__=sys.__spec__)
+    after_step(lambda: 1 / 0, [2], only_rank=1)
+
+
+def test_trackers_close_when_another_rank_fails(anole, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    flags = ("--report-to", "wandb", "tensorboard")
+    output = anole.run(tmp_path, *flags, processes=2, probe=_fail_with_a_tracker, check=False).output
+    assert output.count("finished {'exit_code': 1}") == 1
+    assert [one.step for one in EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")] == [1, 2]
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_one_rank_may_run_the_model_alone_while_it_is_gathered(anole, processes, tmp_path):
+    alone = """            with gathered(model), torch.no_grad():
+                for _ in range(2 if world.is_main else 0):
+                    with gathered(model):
+                        row["alone"] = model(micro_batches[0]).sum().item()
+            loop.log(step"""
+    imports = ("import World\n", "import World, gathered\n")
+    mine = edited(tmp_path, anole.script, *imports, "            loop.log(step", alone)
+    launch(mine, *anole.flags(tmp_path / "mine", "--train-iters", 3), processes=processes, timeout=90)
+    anole.run(tmp_path / "plain", "--train-iters", 3, processes=processes)
+    assert len(metrics(tmp_path / "mine", "alone")) == 3
+    assert_identical(ming.weights(tmp_path / "mine"), ming.weights(tmp_path / "plain"))
+
+
+@pytest.mark.parametrize("recipe", CASES)
+def test_every_recipe_logs_bad_samples_and_imports_little(recipe, tmp_path):
+    job = CASES[recipe](tmp_path)
+    job.run(tmp_path / "run", "--stop-after", 1)
+    assert metrics(tmp_path / "run")[0]["bad_samples"] == 0
+    assert (ROOT / job.script).read_text().count("\nfrom common") <= 8
