@@ -4,6 +4,12 @@ from tests.cases import CASES
 from tests.cluster.soak import soak
 
 
+@pytest.mark.slow
+def test_a_few_random_kills():
+    result = soak("anole", kills=3)
+    assert sum(result["kills"].values()) == 3 and result["weight difference"] < 1e-3
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("recipe", CASES)
 def test_a_run_killed_at_random_moments_ends_as_if_left_alone(recipe):

@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from recipes.grpo_audio import rewards
 from recipes.grpo_audio.audio import read_audio
 from recipes.grpo_audio.batch import Continuation, Family, pack
 from recipes.grpo_audio.judging import matches_choice
+from recipes.grpo_audio.perturbation import worst_noise
 from recipes.grpo_audio.prompts import PromptMaker
 from recipes.grpo_audio.questions import Question, parse_question
 from recipes.grpo_audio.source import load_whole
@@ -210,6 +212,25 @@ def test_at_beta_zero_equal_groups_cost_nothing_and_frozen_parts_keep_their_bits
         "multi_modal_projector",
         "language_model",
     }
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_noise_steps_by_hand(steps):
+    """The loss is steepest along one axis at no noise, and along the other afterwards."""
+    audio, text = SimpleNamespace(d_model=2, encoder_layers=0), SimpleNamespace(hidden_size=2, num_hidden_layers=1)
+    model = SimpleNamespace(sizes=SimpleNamespace(audio_config=audio, text_config=text))
+    examples = SimpleNamespace(in_encoder=None, in_decoder=torch.tensor([0]))
+    batch = SimpleNamespace(families=examples, features=torch.zeros(1), shares=torch.ones(1))
+
+    def losses_under(noise):
+        return (noise[0][:, 1 if noise[0].any() else 0],)
+
+    expected = torch.tensor([3.0, 0.0])
+    for _ in range(steps - 1):
+        expected = expected + torch.tensor([0.0, 4.0])
+        expected = 3 * expected / expected.norm()
+    (found,) = worst_noise(model, batch, losses_under, SimpleNamespace(rho=3, noise_lr=4, noise_steps=steps))
+    assert found[0].tolist() == approx(expected.tolist(), abs=1e-5)
 
 
 def test_further_noise_steps_and_extra_groups_on_any_layout(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import signal
 from functools import partial
 
@@ -44,11 +45,11 @@ EMBED = f"Sum up before '{D}':\n{{input}}"
 
 @pytest.fixture(scope="module")
 def reader(tmp_path_factory):
-    """Has learnt one two-hop answer by heart, and knows Self-RAG's tokens."""
+    """Has learnt a two-hop answer by heart, and knows Self-RAG's tokens."""
     folder = tmp_path_factory.mktemp("reader")
     hops = f"Who?{Q}<paragraph>Ada.</paragraph> Where?{Q}<paragraph>Marlow.</paragraph>"
     hops += " So <FINAL-ANSWER>Senn</FINAL-ANSWER>"
-    records = [record("Which river?", hops, [1, 2], [[3], [4]])]
+    records = [record("Which river?", one, [1, 2], [[3], [4]]) for one in (hops, hops.replace("Marlow.", "Ada."))]
     critique = [*self_rag.RETRIEVAL, *self_rag.RELEVANCE, *self_rag.SUPPORT, *self_rag.UTILITY]
     workflow = edited_workflow(folder / "w.json", {"special_token_list.GEN": {token: token for token in critique}})
     flags = ("--data-path", write_records(folder / "d.jsonl", records), "--max-length", 200)
@@ -194,9 +195,24 @@ def test_multi_hop_evaluation(reader, tmp_path):
             len(found),
         )
     assert outputs[0]["retrieved_titles"]
+    written = [re.search("<FINAL-ANSWER>(.*?)</FINAL-ANSWER>", output["model_output"]) for output in outputs]
+    assert [output["model_answer"] for output in outputs] == [found and found[1] for found in written]
     right = sum(output["model_answer"] == "Senn" for output in outputs)
     assert json.loads((tmp_path / "out.metrics.json").read_text())["exact_match"] == approx(right / 3)
     assert "exists already" in tool("evaluate", "--config", config, check=False).error
+
+
+def test_multi_hop_answers_as_taught_unless_its_retrievals_run_out(reader, tmp_path):
+    records = [{"question": "Which river?", "answer": "Senn", "context": [["Lamp", ["Ada."]]]}]
+    outputs = {}
+    for most in (1, 2):
+        (folder := tmp_path / str(most)).mkdir()
+        (folder / "test.json").write_text(json.dumps(records))
+        config = eval_config(folder / "eval.json", reader, inference={"max_retrieval_cnt": most, "max_new_tokens": 40})
+        tool("evaluate", "--config", config)
+        (outputs[most],) = read_lines(folder / "out.jsonl")
+    assert (outputs[1]["retrieved_titles"], outputs[1]["model_answer"]) == (["Lamp"], None)
+    assert (outputs[2]["retrieved_titles"], outputs[2]["model_answer"]) == (["Lamp", "Lamp"], "Senn")
 
 
 def test_linking_one_sentence_and_a_test_file(linker, tmp_path):
@@ -270,6 +286,33 @@ def test_self_rag_scores(reader):
         True,
         False,
     ]
+
+
+def test_self_rag_prompts_and_choices(reader, monkeypatch):
+    trained, prompts = on_cpu(reader), []
+    passages = {"Ada kept it.": ("yes", 0.4), "Marlow is a town.": ("no", 0.7), "Wool is warm.": ("yes", 0.5)}
+    one = {"question": "Who?", "ctxs": [{"title": "T", "text": text} for text in passages]}
+
+    def answer_and_score(draft):
+        prompt = trained.vocabulary.decode(draft.prompt)
+        return next((value for text, value in passages.items() if text in prompt), ("no passage", 0))
+
+    def predict(**flags):
+        prompts.clear()
+        task = self_rag.SelfRagTask(trained, self_rag.SelfRagFlags(embed_template=EMBED, **flags))
+        return task.predict([one], range(1))[0]
+
+    monkeypatch.setattr(self_rag, "write", lambda _, drafts, stops: prompts.extend(draft.prompt for draft in drafts))
+    monkeypatch.setattr(self_rag.SelfRagTask, "_text", lambda self, draft: answer_and_score(draft)[0])
+    monkeypatch.setattr(self_rag.SelfRagTask, "_score", lambda self, draft: answer_and_score(draft)[1])
+    stock, start = Stock(reader), "### Instruction:\nWho?\n\n### Response:\n"
+
+    assert predict(mode="always")["model_answer"] == "no"  # the best single score
+    expected = [stock.ids(f"{start}[Retrieval]{Q}<paragraph>T\n{text}</paragraph>") for text in passages]
+    assert sorted(prompts) == sorted(expected)
+    assert predict(mode="always", closed=True)["model_answer"] == "yes"  # 0.4 + 0.5 beats 0.7
+    assert predict(mode="never", threshold=0) == {"model_answer": "no passage", "retrieved": False, "candidates": []}
+    assert prompts == [stock.ids(f"{start}[No Retrieval]")]
 
 
 def test_self_rag_through_the_command(reader, tmp_path):

@@ -167,6 +167,11 @@ def test_the_scorer_takes_frames_and_passes_gradients_to_them(tmp_path):
     scores[0].sum().backward()
     assert frames.grad.flatten(1).any(1).nonzero().flatten().tolist() == [0, 4, 8, 12, 15, 19, 23, 27]
     assert scorer([(frames + 0.02 * frames.grad.sign()).clamp(0, 1)], ["A box."], frame_rate=8).sum() > scores[0].sum()
+    # The gradient's size, against a central difference. Pixels are rounded, so the step is two grey levels.
+    direction = frames.grad.sign() * (torch.arange(28) == 12)[:, None, None, None]  # in one frame
+    higher, lower = ((frames + step * direction).clamp(0, 1).detach() for step in (2 / 255, -2 / 255))
+    rise = scorer([higher], ["A box."], frame_rate=8).sum() - scorer([lower], ["A box."], frame_rate=8).sum()
+    assert 0.5 < rise / (frames.grad * (higher - lower)).sum() < 2
     # A prompt's reward token or video token is only text, and the first two dimensions do not see it.
     odd = scorer([CLIP], ["<|VQ_reward|><|video_pad|>{text_prompt}"])[0]
     assert torch.allclose(odd[:2], scores[1, :2], atol=1e-4) and not torch.allclose(odd[2], scores[1, 2], atol=1e-3)
