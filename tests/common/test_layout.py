@@ -32,7 +32,6 @@ def test_our_own_code_uses_no_path_of_an_earlier_release():
 
 def test_an_earlier_path_gives_the_same_module():
     import common.loader
-
     from common import decoding
     from common.data import loader
     from recipes import shared

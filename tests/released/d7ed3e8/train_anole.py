@@ -24,14 +24,20 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+from torch import Tensor
+
 from common.checkpoint_folder import DATA, MODEL
 from common.checkpoints import Checkpoints
+from common.command_line import parse_flags
 from common.describing import describe_plan, describe_training
+from common.errors import UserError
 from common.export import export_on_main
+from common.flags import UNSET, CommonFlags, NeededNumber
 from common.job import errors_end_the_job
 from common.loader import to_device, training_batches, validation_batches
 from common.lora import initialise_lora
 from common.metrics import Metrics
+from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
 from common.profiling import profiled
 from common.rehearsal import report_rehearsal
 from common.room import check_disk
@@ -42,12 +48,6 @@ from common.stopping import StopRequests
 from common.tuning import tune_blocks
 from common.weights import load_weights, match_layout
 from common.world import World, join_world
-from torch import Tensor
-
-from common.command_line import parse_flags
-from common.errors import UserError
-from common.flags import UNSET, CommonFlags, NeededNumber
-from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
 from recipes.anole import demo
 from recipes.anole.data import TokenData, open_data
 from recipes.anole.layouts import export_anole, find_source

@@ -24,9 +24,13 @@ from functools import partial
 from typing import Literal
 
 import torch
+from torch import Tensor
+
 from common.checkpoint_folder import DATA, MODEL
 from common.checkpoints import Checkpoints
+from common.command_line import parse_flags
 from common.describing import describe_plan, describe_training
+from common.errors import UserError
 from common.export import export_on_main
 from common.hub import find_folder_once
 from common.job import errors_end_the_job
@@ -34,6 +38,7 @@ from common.loader import to_device
 from common.lora import initialise_lora
 from common.metrics import Metrics
 from common.model_folder import ModelFolder
+from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
 from common.profiling import profiled
 from common.rehearsal import report_rehearsal
 from common.room import check_disk
@@ -42,11 +47,6 @@ from common.speed import StepTimer
 from common.stopping import StopRequests
 from common.weights import match_layout
 from common.world import World, join_world
-from torch import Tensor
-
-from common.command_line import parse_flags
-from common.errors import UserError
-from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
 from recipes.grpo_audio import demo
 from recipes.grpo_audio.batch import Batch, Continuation, Family, plan_batches
 from recipes.grpo_audio.completions import CompletionLog, Group, Replay

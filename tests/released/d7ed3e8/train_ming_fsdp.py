@@ -23,16 +23,22 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
+
 from common.checkpoint_folder import DATA, MODEL
 from common.checkpoints import Checkpoints
+from common.command_line import parse_flags
 from common.describing import describe_plan, describe_training
+from common.errors import UserError
 from common.export import export_on_main, write_export
+from common.flags import CommonFlags
 from common.hub import find_folder_once
 from common.job import errors_end_the_job
 from common.loader import to_device, training_batches, validation_batches
 from common.lora import initialise_lora
 from common.metrics import Metrics
 from common.model_folder import ModelFolder
+from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
 from common.profiling import profiled
 from common.rehearsal import report_rehearsal
 from common.room import check_disk
@@ -43,12 +49,6 @@ from common.stopping import StopRequests
 from common.tuning import tune_blocks
 from common.weights import load_weights, match_layout
 from common.world import World, join_world
-from torch import Tensor
-
-from common.command_line import parse_flags
-from common.errors import UserError
-from common.flags import CommonFlags
-from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
 from recipes.ming import demo
 from recipes.ming.batch import Batch
 from recipes.ming.data import ChatData, open_data

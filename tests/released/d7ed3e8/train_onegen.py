@@ -25,14 +25,19 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+
 from common.checkpoint_folder import DATA, MODEL
 from common.checkpoints import Checkpoints
+from common.command_line import parse_flags
 from common.describing import describe_plan, describe_training
+from common.errors import UserError
 from common.export import export_on_main
 from common.job import errors_end_the_job
 from common.loader import to_device
 from common.lora import initialise_lora
 from common.metrics import Metrics
+from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
 from common.profiling import profiled
 from common.rehearsal import report_rehearsal
 from common.room import check_disk
@@ -43,11 +48,6 @@ from common.stopping import StopRequests
 from common.tuning import tune_blocks
 from common.weights import load_weights, match_layout
 from common.world import World, join_world
-from torch import Tensor
-
-from common.command_line import parse_flags
-from common.errors import UserError
-from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
 from recipes.onegen import demo
 from recipes.onegen.batch import Batch
 from recipes.onegen.bundles import Anchors, Bundle, load_bundles, validation_bundles

@@ -25,15 +25,20 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+
 from common.checkpoint_folder import DATA, MODEL
 from common.checkpoints import Checkpoints
+from common.command_line import parse_flags
 from common.describing import describe_plan, describe_training
 from common.export import export_on_main
+from common.files import digest, file_fingerprint
 from common.hub import find_folder_once
 from common.job import errors_end_the_job
 from common.loader import to_device, training_batches, validation_batches
 from common.lora import initialise_lora
 from common.metrics import Metrics
+from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
 from common.profiling import profiled
 from common.rehearsal import report_rehearsal
 from common.room import check_disk
@@ -44,11 +49,6 @@ from common.stopping import StopRequests
 from common.tuning import tune_blocks
 from common.weights import load_weights, match_layout
 from common.world import World, join_world
-from torch import Tensor
-
-from common.command_line import parse_flags
-from common.files import digest, file_fingerprint
-from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
 from recipes.video_reward import demo
 from recipes.video_reward.accuracy import accuracy_scores, calibration_of
 from recipes.video_reward.data import Batch, PairData, open_data
