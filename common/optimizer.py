@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from common.distributed.sharding import local_rows
+from common.distributed.sharding import local_rows, reshard
 from common.flags import CommonFlags
 from common.pretrained.new_tokens import NEW_ROWS
 
@@ -29,6 +29,7 @@ def build_optimizer(
     def decay_of(name: str, parameter: nn.Parameter) -> float:
         return 0.0 if decays_matrices_only and (parameter.ndim < 2 or name.startswith(NEW_ROWS)) else weight_decay
 
+    reshard(model)  # after a validation, the root still shows its gathered parameters
     trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
     groups = [
         {"params": own, "part": part, "peak_lr": rate, "weight_decay": decay}

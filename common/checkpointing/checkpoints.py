@@ -42,6 +42,7 @@ class Checkpoints:
     def __init__(self, run: Run, model: nn.Module, optimizer: torch.optim.Optimizer, **more_state: Any) -> None:
         self.run, self.cfg, self.world, self.model, self.optimizer = run, run.cfg, run.world, model, optimizer
         self.folder = run.folder / "checkpoints"
+        reshard(model)  # after a validation, the root still shows its gathered parameters
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.script_state = ScriptState({MAIN_OPTIMIZER: optimizer, **more_state}, model, self.world)
         self.in_background: bool | None = None  # known at the first save, when the optimizer has made its state

@@ -1,20 +1,21 @@
 """A checkpoint for the step whose validation fails, even if only one rank fails and the others are stuck."""
 
 import copy
+import os
+import threading
+import time
 from dataclasses import replace
-from datetime import timedelta
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from common.checkpointing.checkpoint_folder import STATE, merit
 from common.checkpointing.checkpoints import Checkpoints, finite_scores
-from common.distributed.job import on_failure
+from common.distributed.job import meet, on_failure
 from common.distributed.sharding import local_rows
 from common.files import write_json
 
-ARRIVAL_TIMEOUT = timedelta(seconds=30)
+SECONDS_TO_ARRIVE = 15
 UNVALIDATED = "validation_pending"  # in state.json
 
 
@@ -50,20 +51,36 @@ class ValidationRescue:
         self.unvalidated_step = None
 
     def _sum_each_weight(self) -> Tensor:
-        return torch.stack([local_rows(weight)[0].sum() for weight in self.checkpoints.trained.values()])
+        return torch.stack([local_rows(weight)[0].sum() for weight in self.checkpoints.trained.values()]).cpu()
 
     def _save(self, is_interrupt: bool) -> None:
         step = self._step
         if step is None or is_interrupt:  # a second Ctrl-C asks for an exit at once
             return
+        world = self.run.world
+        threading.Timer(world.device_timeout.total_seconds(), os._exit, [1]).start()  # the job must end regardless
+        if world.device.type != "cpu":  # the usual stream may be waiting in a collective that never ends
+            torch.accelerator.set_device_index(world.device)
+            torch.accelerator.set_stream(torch.Stream(world.device))
         self.checkpoints.wait()
         # An edited validation may have swapped other weights in, such as an EMA's.
         if self.checkpoints.saved_step == step or not torch.equal(self._sum_each_weight(), self._weight_sums):
             return
+        if not _all_ranks_arrive():
+            return
         # A stuck main thread is waiting on the usual groups, so all of this goes over the checkpoints' own.
-        own_world = replace(self.run.world, host_group=self.checkpoints.group)
-        dist.monitored_barrier(own_world.host_group, ARRIVAL_TIMEOUT)
         saver = copy.copy(self.checkpoints)
-        saver.world, saver.in_background = own_world, False
+        saver.world, saver.in_background = replace(world, host_group=self.checkpoints.group), False
         saver.write(step, self._scores, {UNVALIDATED: not self._scores})
-        own_world.print(f"Step {step} has a checkpoint. Once the cause is mended, the same command resumes from there.")
+        world.print(f"Step {step} has a checkpoint. Once the cause is mended, the same command resumes from there.")
+
+
+def _all_ranks_arrive() -> bool:
+    store, _, size = meet()
+    deadline = time.monotonic() + SECONDS_TO_ARRIVE
+    store.add("rescuing", 1)
+    while store.add("rescuing", 0) < size:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True

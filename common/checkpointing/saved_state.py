@@ -11,6 +11,7 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed import tensor as distributed_tensor
@@ -57,6 +58,7 @@ class OptimizerState:
         packed["state"] = {position_of.get(name, name): state for name, state in saved["state"].items()}
         for group in packed["param_groups"]:
             if group["params"]:
+                group.setdefault("peak_lr", group.get("lr"))  # or `set_rates` would take the restored rate for it
                 group.update(saved["groups"].get(names[group["params"][0]], {}))
         self.optimizer.load_state_dict(packed)
         DictState(self.outside_the_model).load_state_dict(saved["parameters"])
@@ -64,16 +66,16 @@ class OptimizerState:
 
 def _changed_settings(group: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, Any]:
     """Some optimizers and schedulers keep state in a group. What the flags set is left to the next job's flags."""
-    from_flags = ("lr", "peak_lr") if "peak_lr" in group else ()  # `set_rates` sets the rate at every step
+    first = {"peak_lr": first.get("lr"), **first}  # as `set_rates` fills it in
     changed = {}
     for key, value in group.items():
-        if key not in from_flags and (key not in first or fingerprint(value) != fingerprint(first[key])):
+        if key not in first or fingerprint(value) != fingerprint(first[key]):
             changed[key] = value
     return changed
 
 
 class DictState:
-    """A plain dict as state. Its tensors are filled in place, since the script may hold them elsewhere too."""
+    """A plain dict as state. What it holds is filled in place, since the script may hold that elsewhere too."""
 
     def __init__(self, values: dict[Any, Any]) -> None:
         self.values = values
@@ -81,14 +83,25 @@ class DictState:
     def state_dict(self) -> dict[Any, Any]:
         return dict(self.values)
 
-    @torch.no_grad()
     def load_state_dict(self, saved: Mapping[Any, Any]) -> None:
-        for key, value in saved.items():
-            current = self.values.get(key)
-            if isinstance(current, Tensor) and isinstance(value, Tensor) and current.shape == value.shape:
-                current.copy_(value)
-            else:
-                self.values[key] = value
+        _fill(self.values, saved)
+
+
+@torch.no_grad()
+def _fill(current: Any, saved: Any) -> Any:
+    """Returns `current` with the saved values in it, or `saved` where they cannot be written into it."""
+    if isinstance(current, Tensor) and isinstance(saved, Tensor) and current.shape == saved.shape:
+        return current.copy_(saved)
+    if isinstance(current, dict) and isinstance(saved, dict):
+        current.update({key: _fill(current.get(key), value) for key, value in saved.items()})
+        return current
+    if isinstance(current, list | tuple) and isinstance(saved, list | tuple):
+        items = [_fill(current[n] if n < len(current) else None, value) for n, value in enumerate(saved)]
+        if isinstance(current, tuple):
+            return tuple(items)
+        current[:] = items
+        return current
+    return saved
 
 
 def as_stateful(name: str, value: Any, model: nn.Module) -> Any:
@@ -111,8 +124,12 @@ def split_off_sharded(states: Mapping[str, Any]) -> tuple[dict[str, Any], dict[s
     axes: dict[str, int | None] = {}
 
     def replace(path: KeyPath, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value.item() if isinstance(value, np.generic) else value
         if not isinstance(value, DTensor):
-            return value.detach().cpu() if isinstance(value, Tensor) else value
+            if not value.is_cpu:
+                axes[_key_of(path)] = None  # it goes back onto the device, whole
+            return value.detach().cpu()
         key, placement = _key_of(path), value.placements[-1]
         if key in sharded:
             raise UserError(f"two tensors of the checkpoint would both be named {key}. Rename one.")
@@ -131,10 +148,11 @@ def make_room_for_sharded(
     sharded: dict[str, Tensor] = {}
 
     def replace(path: KeyPath, value: Any) -> Any:
-        if not (isinstance(value, Tensor) and value.is_meta):
+        if not isinstance(value, Tensor) or (key := _key_of(path)) not in axes:
             return value
         assert mesh is not None
-        key = _key_of(path)
+        if not value.is_meta:
+            return value.to(mesh.device_type)
         placements = _placements(mesh, axes[key])
         sharded[key] = distributed_tensor.empty(value.shape, dtype=value.dtype, device_mesh=mesh, placements=placements)
         return sharded[key]

@@ -118,6 +118,38 @@ def test_a_scheduler_a_counter_and_a_parameter_outside_the_model_are_restored(an
 
 
 @pytest.mark.parametrize(
+    "decay",
+    [
+        "for group in optimizer.param_groups: group['peak_lr'] *= 0.5",
+        "for group in optimizer.param_groups: group['lr'] *= __import__('numpy').cos(0.5)",
+    ],
+    ids=["peak", "numpy"],
+)
+def test_rates_that_the_script_changes_and_nested_state_are_restored(anole, decay, tmp_path):
+    own_rates = (
+        "set_rates(optimizer, rate_factor(cfg, step, run.total_steps))",
+        "{'lr': optimizer.param_groups[0]['lr']}",
+    )
+    mine = edited(
+        *(tmp_path, anole.script, *(own_rates if "numpy" in decay else ())),
+        *("    world = run.world\n", "    world, inner = run.world, {'steps': []}\n"),
+        # A validation before the loop leaves the root's parameters gathered.
+        *("    with training_loop", "    validation_scores(model, train_data, cfg, world)\n    with training_loop"),
+        *(LOOP, "training_loop(run, model, optimizer, outer={'inner': inner})"),
+        *("optimizer.zero_grad()\n", f"optimizer.zero_grad(), inner['steps'].append(step)\n            {decay}\n"),
+        *('"targets": all_targets', '"targets": sum(inner["steps"])'),
+    )
+    launch(mine, *anole.flags(tmp_path / "whole", "--train-iters", 4), processes=2)
+    for stop in (2, 4):
+        output = launch(
+            mine, *anole.flags(tmp_path / "cut", "--train-iters", 4, "--stop-after", stop), processes=2
+        ).output
+        assert "warning" not in output
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+    assert [row["targets"] for row in metrics(tmp_path / "cut")] == [1, 3, 6, 10]
+
+
+@pytest.mark.parametrize(
     ("state", "complaint"),
     [
         ("{n: p.to_local().clone() for n, p in model.named_parameters()}", "extra differs between ranks"),
@@ -154,6 +186,17 @@ def test_the_ema_example(chat, tmp_path):
     for step in range(1, 9):
         average = 0.7 * average + 0.3 * checkpoint_tensors(whole, step)[f"weight/{key}"]
     assert (ming.weights(cut)[key] - average).norm() < 0.01 * (average - start).norm()
+
+
+def test_an_ema_added_to_a_stopped_run_starts_from_its_weights(chat, tmp_path):
+    chat.run(tmp_path / "run", "--stop-after", 6)
+    launch(patched(tmp_path, "ema"), *chat.flags(tmp_path / "run", "--stop-after", 7))
+    key = "model.model.norm.weight"
+    average, weight = (
+        checkpoint_tensors(tmp_path / "run", 7)[f"state/ema/{key}"],
+        checkpoint_tensors(tmp_path / "run", 6),
+    )
+    assert (average - weight[f"weight/{key}"]).norm() < 0.01 * (average - ming.weights(chat.model)[key]).norm()
 
 
 def test_the_second_optimizer_example(chat, tmp_path):
