@@ -64,9 +64,9 @@ class Config:
     """Trace three steps of ours, in a run apart from the timed one, and list the costliest kernels."""
 
 
-def matrix_product_flops(device: torch.device) -> float:
+def matrix_product_flops(device: torch.device, cpu_dtype: torch.dtype = torch.float32) -> float:
     """The yardstick on a device whose data sheet we do not have."""
-    side, dtype = (1024, torch.float32) if device.type == "cpu" else (8192, torch.bfloat16)
+    side, dtype = (1024, cpu_dtype) if device.type == "cpu" else (8192, torch.bfloat16)
     matrix, seconds = torch.randn(side, side, dtype=dtype, device=device), []
     for _ in range(10):
         wait_for(device)
@@ -121,7 +121,8 @@ def measure(cfg: Config, folder: Path, device: torch.device) -> dict[str, Any]:
     expected = [*programs.steps, *(["compiled"] if "stock" in programs.steps and device.type == "cuda" else [])]
     problems |= {name: OUT_OF_TIME for name in baselines if name in expected and name not in steps}
 
-    peak = peak_flops(device) or matrix_product_flops(device)
+    dtypes = {torch.float32, compute_dtype(cfg.precision, device)}  # on a CPU, either may be the faster
+    peak = peak_flops(device) or max(matrix_product_flops(device, dtype) for dtype in dtypes)
     flops_per_token = sum(row["flops"] for row in steps["ours"]) / sum(row["tokens"] for row in steps["ours"])
     results = {
         name: summarise(rows, flops_per_token, peak, programs.warm_up_steps) for name, rows in steps.items() if rows

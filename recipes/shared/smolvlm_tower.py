@@ -57,14 +57,22 @@ def use_packed_path(tower: Any) -> Any:
     return tower
 
 
+def _position_ids(side: int, table_side: int, device: torch.device) -> Tensor:
+    """(patches,): as transformers finds them, rounding included. In 5.17 its own code waits for the device."""
+    cell_edges = torch.arange(1 / table_side, 1.0, 1 / table_side, device=device)
+    cells = torch.bucketize(torch.arange(side, device=device) * (1 / side), cell_edges, right=True)  # (side,)
+    return (cells[:, None] * table_side + cells).flatten()
+
+
 def encode(tower: Any, tiles: Tensor) -> Tensor:
     """(tiles, patches, width), from square tiles of one size (tiles, 3, side, side)."""
     side = tiles.size(-1) // tower.patch_size
-    every_patch = tiles.new_ones(len(tiles), side, side, dtype=torch.bool)
-    embedded = tower.embeddings(tiles.to(tower.post_layernorm.weight.dtype), every_patch)
+    patches = tower.embeddings.patch_embedding(tiles.to(tower.post_layernorm.weight.dtype)).flatten(2).mT
+    positions = _position_ids(side, tower.embeddings.num_patches_per_side, tiles.device)
+    embedded = patches + tower.embeddings.position_embedding(positions)  # (tiles, patches, width)
     # As a view, it would make the first layer compile apart from the rest.
     x = embedded.flatten(0, 1)[None].clone(memory_format=torch.contiguous_format)  # (1, all patches, width)
     boundaries = side**2 * torch.arange(len(tiles) + 1, dtype=torch.int32, device=tiles.device)
     for layer in tower.encoder.layers:
         x = layer(x, cu_seq_lens_q=boundaries, max_length_q=side**2)
-    return tower.post_layernorm(x).view(embedded.shape)
+    return tower.post_layernorm(x).reshape(embedded.shape)

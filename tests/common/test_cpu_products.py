@@ -27,14 +27,15 @@ def test_the_results_are_exact_ones_rounded_once(bias, trains):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_frozen_smolvlm_tower_fuses_its_mlp_and_equals_the_stock_one(dtype, monkeypatch):
+@pytest.mark.parametrize(("table_side", "side"), [(32, 32), (27, 27), (32, 5)])  # 256M's, 2.2B's, and smaller tiles
+def test_a_frozen_smolvlm_tower_fuses_its_mlp_and_equals_the_stock_one(dtype, table_side, side, monkeypatch):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
-    config = SmolVLMVisionConfig(**sizes, image_size=32, patch_size=8, initializer_range=0.2)
+    config = SmolVLMVisionConfig(**sizes, image_size=2 * table_side, patch_size=2, initializer_range=0.2)
     torch.manual_seed(0)
-    tower, tiles = SmolVLMVisionTransformer(config).requires_grad_(False), torch.randn(3, 3, 32, 32)
+    tower, tiles = SmolVLMVisionTransformer(config).requires_grad_(False), torch.randn(3, 3, 2 * side, 2 * side)
     expected = tower(tiles).last_hidden_state
     smolvlm_tower.use_packed_path(tower).to(dtype)
-    monkeypatch.setattr(smolvlm_tower, "CPU_ROWS_AT_ONCE", 20)
+    monkeypatch.setattr(smolvlm_tower, "CPU_ROWS_AT_ONCE", 70)
     if dtype == torch.float32 and torch.backends.mkldnn.is_available():
         monkeypatch.setattr(smolvlm_tower.PackedLayer, "_add_mlp", None)
     found = smolvlm_tower.encode(tower, tiles).float()

@@ -83,7 +83,7 @@ def run_a_short_pass(fault):
     pretended_h100.install()
     compiled = compiling.compile_for_any_length(lambda x: x.sin().flatten().sort().indices + 1)
     compiled(torch.empty(2, WIDTH, device=META))
-    assert len(pretended_h100.traced_graphs) == 2
+    assert len(pretended_h100.traced_graphs) == (1 if torch.__version__ < "2.12" else 2)  # 2.11 has no such guard
     print("The short pass ran.", flush=True)
 
 

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 from tests.launcher import launch
 
@@ -19,7 +20,7 @@ COMPLAINTS = {
     "flash_type": "flash attention needs bf16",
     "flash_boundaries": "flash attention needs int32 boundaries",
     "grouped_strides": "16 bytes",
-    "grouped_type": "to be BFloat16",
+    "grouped_type": "Expected inputs of BF16 type" if torch.__version__ < "2.12" else "to be BFloat16",
     "recomputed_attention": "a backward graph recomputes",
     "index_of_zero": "copies a gradient to undo an index of 0",
     "too_much_shared_memory": "needs more shared memory",
