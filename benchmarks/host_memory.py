@@ -17,10 +17,9 @@ from typing import Any
 
 import torch
 
-import common.checkpointing.export
-import common.pretrained.weights
 from benchmarks.harness import ROOT
 from benchmarks.ming import WORKLOADS, write_workload
+from common import training
 from common.checkpointing.checkpoints import Checkpoints
 from common.command_line import parse_flags
 from common.files import write_json
@@ -58,10 +57,10 @@ def measure_rank(log: Path) -> None:
 
         setattr(owner, name, watched)
 
-    watch(common.pretrained.weights, "load_weights", "load")
+    watch(training, "load_weights", "load")
     watch(Checkpoints, "save", "save")
     watch(Checkpoints, "restore", "resume")
-    watch(common.checkpointing.export, "export_model", "export")
+    watch(training, "export_on_main", "export")
     sys.argv = [str(ROOT / "train_ming_fsdp.py"), *sys.argv[3:]]
     runpy.run_path(sys.argv[0], run_name="__main__")
 
