@@ -137,7 +137,11 @@ class Checkpoints:
         def load_with_the_weights(sharded_state: dict[str, Tensor]) -> None:
             _load(self._weights(saved) | sharded_state, checkpoint, process_group=self.group)
 
-        self.script_state.restore(checkpoint, load_with_the_weights, is_branch=checkpoint.path.parent != self.folder)
+        self.script_state.restore(checkpoint, load_with_the_weights, is_branch=not self.is_own(checkpoint))
+
+    def is_own(self, checkpoint: Checkpoint) -> bool:
+        """False for another run's, from which this one branches with --resume-from."""
+        return checkpoint.path.parent == self.folder
 
     def _weights(self, names: Iterable[str]) -> dict[str, Tensor]:
         return {f"weight/{name}": self.trained[name].detach() for name in names}

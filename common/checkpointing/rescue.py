@@ -28,7 +28,7 @@ class ValidationRescue:
         self._scores: dict[str, float] = {}
         self._weight_sums = torch.zeros(0)
         start = self.run.start
-        is_pending = start is not None and start.path.parent == checkpoints.folder and start.state.get(UNVALIDATED)
+        is_pending = start is not None and checkpoints.is_own(start) and start.state.get(UNVALIDATED)
         self.unvalidated_step = start.step if start and is_pending else None
         on_failure.append(self._save)
 

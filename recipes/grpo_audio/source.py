@@ -6,7 +6,7 @@ import torch
 
 from common.checkpointing.export import TrainedWeights, write_export
 from common.distributed.sharding import distribute, plain_forward, shard
-from common.distributed.tuning import should_compile, tune_blocks
+from common.distributed.tuning import should_compile, tune_blocks, tuned_modules
 from common.distributed.world import World
 from common.errors import UserError
 from common.flags import CommonFlags
@@ -30,7 +30,7 @@ def shard_and_load(model: AudioLM, cfg: CommonFlags, world: World, always_fsdp: 
 
 
 def tune(model: AudioLM, cfg: CommonFlags, device: torch.device) -> None:
-    tune_blocks([*model.blocks, model.target_log_probs], cfg, device)
+    tune_blocks(tuned_modules(model), cfg, device)
     if should_compile(cfg, device):
         # A CUDA graph spares the host, but each small kernel still takes its turn on the device,
         # so norms, rotations and adapters' sums are fused, on either side of the cache.
