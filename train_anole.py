@@ -26,21 +26,20 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from common.checkpointing import DATA, MODEL, Run
-from common.data import heaviest_batches, to_device, training_batches, validation_batches
+from common.checkpointing import Run
+from common.data import heaviest_batches, to_device, validation_batches
 from common.distributed import World
 from common.errors import UserError
 from common.flags import UNSET, CommonFlags, NeededNumber
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.pretrained import match_layout
-from common.training import export_model, load_sharded, report_check, report_parts, start_job, start_run, training_loop
+from common.training import report_check, start_job, start_run, training_loop
 from recipes.anole import demo
 from recipes.anole.data import TokenData, open_data
-from recipes.anole.layouts import export_anole, find_source
 from recipes.anole.model import Anole, Mode
-from recipes.anole.rows import Batch, RowMaker
+from recipes.anole.rows import Batch
 from recipes.anole.samples import check_can_draw, drawing_bytes, read_captions, write_samples
 from recipes.anole.source import RowFormat
+from recipes.anole.starting_model import StartingAnole
 
 
 @dataclass
@@ -69,7 +68,7 @@ class Config(CommonFlags):
     save_every: int = 3000
     """Steps between checkpoints. There is always one after the last step."""
 
-    leave_results_alone = CommonFlags.leave_results_alone | {"sample_prompts", "vqgan"}
+    flags_allowed_to_change_on_resume = CommonFlags.flags_allowed_to_change_on_resume | {"sample_prompts", "vqgan"}
     validation_metrics = ("val_loss", "val_text_loss", "val_image_loss")
 
     def validate(self) -> None:
@@ -91,7 +90,9 @@ class Config(CommonFlags):
 def summed_loss(model: Anole, batch: Batch) -> Tensor:
     """(2,): cross-entropy summed over the batch's text targets, and over its image targets."""
     losses = -model(batch)  # (targets,)
-    return torch.stack([(losses * ~batch.is_image_target).sum(), (losses * batch.is_image_target).sum()])
+    text_loss = (losses * ~batch.is_image_target).sum()
+    image_loss = (losses * batch.is_image_target).sum()
+    return torch.stack([text_loss, image_loss])
 
 
 def count_targets(batch: Batch) -> Tensor:
@@ -101,9 +102,11 @@ def count_targets(batch: Batch) -> Tensor:
 
 def mean_losses(sums: Tensor, targets: Tensor, prefix: str = "") -> dict[str, float]:
     """The loss, and its text and image parts where they have targets."""
-    parts = zip(("text_loss", "image_loss"), sums.tolist(), targets.tolist(), strict=True)
-    means = {prefix + name: total / count for name, total, count in parts if count}
-    return {prefix + "loss": sums.sum().item() / (targets.sum().item() or math.nan), **means}
+    means = {prefix + "loss": sums.sum().item() / (targets.sum().item() or math.nan)}
+    for name, total, count in zip(("text_loss", "image_loss"), sums.tolist(), targets.tolist(), strict=True):
+        if count:
+            means[prefix + name] = total / count
+    return means
 
 
 @torch.no_grad()
@@ -126,10 +129,7 @@ def train(
     with training_loop(run, model, optimizer) as loop:  # resumes, if there is a checkpoint
         if val_data and loop.unvalidated_step:  # the job before this one failed while validating
             loop.log_validation(loop.unvalidated_step, validation_scores(model, val_data, cfg, world))
-
-        # Every rank has the same number of micro-batches, so all ranks reach each collective.
-        batches = training_batches(train_data, run.order, run.steps, cfg, world)
-        for step, micro_batches in loop.timed(batches):
+        for step, micro_batches in loop.batches(train_data):  # every rank has equally many, even if some are empty
             targets = world.sum(torch.stack([count_targets(batch) for batch in micro_batches]).sum(0))
             all_targets, sums = int(targets.sum()), torch.zeros(2, device=world.device)
             for batch in micro_batches:
@@ -138,16 +138,13 @@ def train(
                 loss.backward()
                 sums += losses.detach()
             grad_norms = clip_gradients(model, cfg.clip_grad)
-            row = mean_losses(world.sum(sums), targets)
-            used_rates = set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
+            row = mean_losses(world.sum(sums), targets) | {"grad_norm": grad_norms.total, "targets": all_targets}
+            row |= set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
             if loop.is_sound(step, row["loss"], grad_norms.total, all_targets):
                 optimizer.step()
             optimizer.zero_grad()
 
-            row |= {"grad_norm": grad_norms.total, **used_rates, "targets": all_targets}
-            tokens = sum(sum(batch.lengths) for batch in micro_batches)
-            loop.log(step, row, tokens, flops=sum(model.count_flops(batch) for batch in micro_batches))
-
+            loop.log(step, row, micro_batches)
             if val_data and loop.should_validate(step):
                 loop.log_validation(step, validation_scores(model, val_data, cfg, world))
             if loop.should_save(step):
@@ -161,41 +158,22 @@ def train(
 def main(cfg: Config, world: World) -> None:
     if cfg.demo:
         cfg = world.on_main(lambda: demo.prepare(cfg))
-
-    # The model, still without weights.
-    source = find_source(cfg.load, cfg.vqgan, world)
-    model = Anole(source, cfg.mode, cfg)
-    layout = match_layout(model, source, model.stored_as)
+    start = StartingAnole(cfg, world)
+    model = start.model  # without weights yet
+    start.check(cfg.rates())
     captions = read_captions(cfg.sample_prompts)
-    check_can_draw(source, captions)
-    norms = "shared by all heads" if source.shares_norms else "separate for each head"
-    world.print(f"{source.layout} layout, q/k norms {norms}.")
-    report_parts(world, model, cfg.rates())
-
-    # The data. Every record is checked here, before any weight is read.
-    context = source.sizes.max_position_embeddings
-    maker = RowMaker(source.vocabulary, cfg.row_format, context, cfg.mode == "head", not cfg.no_caption_loss)
-    train_data, val_data = open_data(cfg, maker, world)
+    check_can_draw(start.weights, captions)
+    train_data, val_data = open_data(cfg, start.row_maker, world)  # checks every record
     if cfg.check:
-        batches, cache = heaviest_batches(train_data, cfg, world), drawing_bytes(source, captions, cfg.precision)
-        report_check(
-            cfg, world, model, train_data, batches, lambda batch: summed_loss(model, batch).sum(), cache_bytes=cache
-        )
-        return
-
-    fingerprints = {MODEL: world.on_main(source.fingerprint), DATA: train_data.fingerprint}
-    run = start_run(cfg, world, model, source, train_data, fingerprints)
-    if run is None:  # the folder's run has no steps left
-        return
-    load_sharded(model, source, layout, cfg, world)
-    if cfg.reinit_image_head:
-        model.redraw_image_rows(cfg.seed)
-    if train(cfg, run, model, train_data, val_data, captions):
-        row_format = model.row_format_after(cfg.row_format)
-        export_model(run, model, lambda trained: export_anole(model, trained, source, layout, row_format, cfg.save))
-        if cfg.demo:
-            world.on_main(lambda: demo.report(source.path, run.folder))
-        run.finish()
+        batches, cache = heaviest_batches(train_data, cfg, world), drawing_bytes(start.weights, captions, cfg.precision)
+        report_check(start, train_data, batches, lambda batch: summed_loss(model, batch).sum(), cache_bytes=cache)
+    elif run := start_run(start, train_data):  # None if the run in --save has no steps left
+        start.load_sharded()
+        if train(cfg, run, model, train_data, val_data, captions):
+            start.export(run)
+            if cfg.demo:
+                world.on_main(lambda: demo.report(start.weights.path, run.folder))
+            run.finish()
 
 
 if __name__ == "__main__":

@@ -21,20 +21,23 @@ import math
 import time
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Literal
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Literal
 
 import torch
+import tyro
 from torch import Tensor
 
-from common.checkpointing import DATA, MODEL, Run, settle_batch_size
+from common.checkpointing import Run, settle_batch_size
 from common.data import to_device
 from common.distributed import World
 from common.errors import UserError
+from common.flags import UNSET, NeededCount
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.pretrained import ModelFolder, find_folder_once, initialise_lora, match_layout
-from common.training import export_model, report_check, report_parts, start_job, start_run, training_loop
+from common.training import report_check, start_job, start_run, training_loop
 from recipes.grpo_audio import demo
-from recipes.grpo_audio.batch import Batch, Continuation, Family, plan_batches
+from recipes.grpo_audio.batch import Batch, Completion, PromptWithCompletions, plan_batches
 from recipes.grpo_audio.completions import CompletionLog, Group, Replay
 from recipes.grpo_audio.data import AudioData
 from recipes.grpo_audio.flags import AudioFlags
@@ -44,7 +47,7 @@ from recipes.grpo_audio.perturbation import worst_noise
 from recipes.grpo_audio.prompts import Prompt, PromptMaker
 from recipes.grpo_audio.rewards import Rewards, choose_rewards
 from recipes.grpo_audio.rollouts import Sampling, roll_out
-from recipes.grpo_audio.source import export_audio_model, find_reference, shard_and_load
+from recipes.grpo_audio.starting_model import StartingPolicy
 from recipes.grpo_audio.steps import Epoch, open_data, step_prompts
 from recipes.grpo_audio.validation import validation_scores
 
@@ -52,8 +55,10 @@ STD_FLOOR = 1e-4
 
 
 @dataclass
-class Config(AudioFlags):
+class Config(AudioFlags):  # the base class adds the common flags, and each stage's defaults
     # --- This recipe
+    stage: Literal["grpo", "sft"] = "grpo"
+    """sft: the supervised stage, which has defaults of its own. See docs/grpo_audio.md."""
     beta: float = 0.0
     """Weight of the KL term. At 0 no reference is loaded, and groups with equal rewards skip the training pass."""
     loss_type: Literal["grpo", "dapo", "dr_grpo"] = "grpo"
@@ -67,6 +72,68 @@ class Config(AudioFlags):
     seed: int = 0
     """Seeds the sample order, the completions, new weights and dropout."""
 
+    # --- Model and data
+    safe_data_file: Path | None = None
+    """Rows to decline: a file, parquet, a hub data set, or none. Default: the original's hub data set."""
+    original_data_file: Path | None = None
+    """More task rows. Robust GRPO adds a clean group from them for each prompt; the supervised stage pools them."""
+    dataset_num: int = 1000
+    """Rows taken from the start of each file, which must have so many. 0: all."""
+    max_prompt_length: int = 1024
+    """A row whose prompt has more tokens, audio included, is skipped."""
+    global_batch_size: NeededCount = UNSET
+    """Prompts per step; in the supervised stage, pairs of a safety and a task row. Default: the ranks, at first."""
+    original_model_name_or_path: str | None = None
+    """The reference of the KL term. Default: the starting model."""
+
+    # --- Rewards
+    safety_mixture: float = 0.0
+    """The weight m of the safety reward; accuracy has 1 - m. At 0, GRPO reads no safety rows."""
+    reward_format: str = "cot"
+    """cot: ask for, and reward, <think> before <answer>. Anything else: <answer> alone."""
+    reward: Annotated[tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction] = ()
+    """More rewards, each module:function[:weight]. A function takes the text and the row, and gives a number."""
+
+    # --- Sampling
+    num_generations: int = 8
+    """Completions for each prompt."""
+    max_completion_length: int = 256
+    """A completion is cut after this many tokens."""
+    temperature: float = 1.0
+    """Divides the logits, in sampling and in scoring."""
+    top_k: int = 50
+    """Sample among so many of the likeliest tokens. 0: all."""
+    top_p: float = 1.0
+    """Sample among the likeliest tokens that reach this probability."""
+    rollout_batch_size: int = 64
+    """Most completions that a rank decodes at once. Changes memory, never results."""
+    replay: Path | None = None
+    """Train on the groups in this file, such as a run's completions.jsonl, instead of sampling."""
+
+    # --- Noise-robust training
+    perturb_train: bool = False
+    """Noise-robust training: perturb every attention output of the safety rows, in the worst direction."""
+    rho: float = 0.0
+    """The perturbation's norm, for each example. Default: 0, or 0.1 in the supervised stage."""
+    noise_steps: int = 1
+    """Steps of the search for that direction."""
+    noise_lr: float = 0.0
+    """The length of each step after the first."""
+
+    # --- Optimizer
+    encoder_lr: float | None = None
+    """The audio encoder's rate. 0 freezes it. Default: --lr, or 0 with LoRA."""
+    projector_lr: float | None = None
+    """Likewise for the projector."""
+
+    # --- For the original's launch scripts
+    config_path: str | None = None
+    """A DeepSpeed file. Accepted and unused."""
+    local_rank: int = 0
+    """Accepted and unused."""
+    use_wandb: str = "false"
+    """true: as --report-to wandb."""
+
     validation_metrics = ("val_loss", "val_accuracy", "val_refusal_safety")
 
     def validate(self) -> None:
@@ -75,42 +142,69 @@ class Config(AudioFlags):
         if self.stage == "sft" and (self.beta or self.temperature != 1):
             raise UserError("--beta and --temperature are for --stage grpo.")
 
+    def rates(self) -> dict[str, float]:
+        """The peak rate of each part that learns. The others are frozen."""
+        rates = {"decoder": self.lr}
+        for part, own_rate in (("encoder", self.encoder_lr), ("projector", self.projector_lr)):
+            if own_rate:
+                rates[part] = own_rate
+            elif own_rate is None and not self.lora_rank:
+                rates[part] = self.lr
+        return rates
+
 
 def score(prompt: Prompt, completions: list[list[int]], rewards: Rewards, maker: PromptMaker) -> Group:
+    """Each completion's text, its unweighted rewards by name, and their weighted total."""
     texts = [maker.vocabulary.decode(ids, with_special=False) for ids in completions]
-    values = [{name: reward(text, prompt.question) for name, (reward, _) in rewards.items()} for text in texts]
-    totals = [sum(weight * own[name] for name, (_, weight) in rewards.items()) for own in values]
+    values, totals = [], []
+    for text in texts:
+        by_name = {name: reward(text, prompt.question) for name, (reward, _) in rewards.items()}
+        values.append(by_name)
+        totals.append(sum(weight * by_name[name] for name, (_, weight) in rewards.items()))
     return Group(prompt, completions, texts, values, totals)
 
 
-def grpo_families(groups: list[Group], cfg: Config, world: World) -> list[Family]:
-    """Each completion with its advantage, and with its tokens' weight in the step's loss. A collective."""
+def with_advantages(groups: list[Group], cfg: Config, world: World) -> list[PromptWithCompletions]:
+    """Each completion with its advantage, and its tokens' weight in the step's loss. Every rank must call this."""
     lengths = [len(ids) for group in groups for ids in group.completions]
-    completions, tokens = world.sum(torch.tensor([len(lengths), sum(lengths)])).tolist()
-    families = []
+    all_completions, all_tokens = world.sum(torch.tensor([len(lengths), sum(lengths)])).tolist()
+    examples = []
     for group in groups:
         if not cfg.beta and len(set(group.totals)) == 1:  # no advantage and no KL term, so no gradient
             continue
         totals = torch.tensor(group.totals, dtype=torch.float64)
-        advantages = ((totals - totals.mean()) / (totals.std() + STD_FLOOR)).tolist()
-        continuations = []
-        for ids, advantage in zip(group.completions, advantages, strict=True):
-            length = {"grpo": len(ids), "dapo": tokens / completions, "dr_grpo": cfg.max_completion_length}
-            continuations.append(Continuation(ids, advantage, weight=1 / (completions * length[cfg.loss_type])))
-        families.append(Family(group.prompt, continuations))
-    return families
+        advantages = (totals - totals.mean()) / (totals.std() + STD_FLOOR)
+        completions = []
+        for ids, advantage in zip(group.completions, advantages.tolist(), strict=True):
+            length = {"grpo": len(ids), "dapo": all_tokens / all_completions, "dr_grpo": cfg.max_completion_length}
+            completions.append(Completion(ids, advantage, weight=1 / (all_completions * length[cfg.loss_type])))
+        examples.append(PromptWithCompletions(group.prompt, completions))
+    return examples
 
 
-def supervised_families(prompts: list[Prompt], maker: PromptMaker, world: World) -> list[Family]:
-    """Weighted so that the loss is the safety rows' mean cross-entropy plus the task rows'. A collective."""
-    is_safety = [prompt.source == "safety" for prompt in prompts]
-    counts = world.sum(torch.tensor([is_safety.count(False), is_safety.count(True)])).tolist()
-    responses = [maker.response_ids(prompt.question.response or "") for prompt in prompts]
-    weights = [1 / (counts[kind] * len(ids)) for kind, ids in zip(is_safety, responses, strict=True)]
-    return [
-        Family(prompt, [Continuation(ids, weight=w)])
-        for prompt, ids, w in zip(prompts, responses, weights, strict=True)
-    ]
+def with_responses(prompts: list[Prompt], maker: PromptMaker, world: World) -> list[PromptWithCompletions]:
+    """The supervised loss is the safety rows' mean cross-entropy plus the task rows'. Every rank must call this."""
+    safety_rows = sum(prompt.source == "safety" for prompt in prompts)
+    all_safety_rows, all_task_rows = world.sum(torch.tensor([safety_rows, len(prompts) - safety_rows])).tolist()
+    examples = []
+    for prompt in prompts:
+        ids = maker.response_ids(prompt.question.response or "")
+        rows_of_its_kind = all_safety_rows if prompt.source == "safety" else all_task_rows
+        examples.append(PromptWithCompletions(prompt, [Completion(ids, weight=1 / (rows_of_its_kind * len(ids)))]))
+    return examples
+
+
+grpo_families, supervised_families = with_advantages, with_responses  # their released names
+
+
+def sample_completions(
+    model: AudioLM, maker: PromptMaker, prompts: list[Prompt], step: int, replay: Replay | None, cfg: Config
+) -> tuple[list[list[list[int]]], float]:
+    """The rollout: each prompt's completions as token ids, and the seconds that sampling them took."""
+    sampling = Sampling(**{field.name: getattr(cfg, field.name) for field in fields(Sampling)})
+    started = time.perf_counter()
+    completions = replay.completions(step, prompts) if replay else roll_out(model, maker, prompts, sampling, step)
+    return completions, time.perf_counter() - started
 
 
 def token_losses(
@@ -118,8 +212,10 @@ def token_losses(
 ) -> tuple[Tensor, Tensor]:
     """Each target's loss and its estimate of the KL: both (targets,)."""
     log_probs = model(batch, cfg.temperature, noise)
-    gap = torch.zeros_like(log_probs) if reference_log_probs is None else reference_log_probs - log_probs
-    kl = gap.exp() - gap - 1
+    kl = torch.zeros_like(log_probs)
+    if reference_log_probs is not None:
+        log_ratio = reference_log_probs - log_probs
+        kl = log_ratio.exp() - log_ratio - 1
     if cfg.stage == "sft":
         return -log_probs, kl
     # Each batch is used once, so the ratio is 1 and nothing is clipped. Advantages sum to zero, so
@@ -133,7 +229,17 @@ def robust_losses(
 ) -> tuple[Tensor, Tensor]:
     """`token_losses`, under the worst noise if the batch is one to perturb."""
     losses_under = partial(token_losses, model, batch, reference_log_probs, cfg)
-    return losses_under(worst_noise(model, batch, losses_under, cfg) if batch.is_perturbed else None)
+    noise = worst_noise(model, batch, losses_under, cfg) if batch.is_perturbed else None
+    return losses_under(noise)
+
+
+def forward_backward(model: AudioLM, reference: AudioLM | None, batch: Batch, cfg: Config) -> Tensor:
+    """Accumulates a micro-batch's gradients. Returns (2,): its shares of the step's loss and of the step's KL."""
+    reference_log_probs = reference.starting_log_probs(batch, cfg.temperature) if reference else None
+    losses, kl = robust_losses(model, batch, reference_log_probs, cfg)
+    loss = (losses * batch.weights).sum()  # the weights hold the step's counts: any split gives the same gradients
+    loss.backward()
+    return torch.stack([loss, (kl * batch.weights).sum()]).detach()
 
 
 def train(
@@ -148,47 +254,35 @@ def train(
 ) -> bool:
     """Returns whether the run has reached its end, and so has a model to export."""
     world, maker = run.world, epoch.data.maker
-    sampling = Sampling(**{field.name: getattr(cfg, field.name) for field in fields(Sampling)})
     optimizer = build_optimizer(model, model.part_of, cfg.rates(), cfg.weight_decay, decays_matrices_only=True)
     with training_loop(run, model, optimizer) as loop:  # resumes, if there is a checkpoint
         completion_log = CompletionLog(run.folder, run.steps.start, maker.vocabulary.stop_ids, rewards, world)
         if val_data and loop.unvalidated_step:  # the job before this one failed while validating
             loop.log_validation(loop.unvalidated_step, validation_scores(model, val_data, cfg, world))
-
-        # Every rank has the same number of micro-batches, so all ranks reach each collective.
         for step, prompts in loop.timed(step_prompts(run, epoch, replay)):
             if cfg.stage == "sft":
-                row, families = {}, supervised_families(prompts, maker, world)
-                tokens = sum(family.tokens + 1 for family in families)
+                row, examples = {}, with_responses(prompts, maker, world)
+                tokens = sum(example.tokens + 1 for example in examples)
             else:
-                started = time.perf_counter()
-                sampled = (
-                    replay.completions(step, prompts) if replay else roll_out(model, maker, prompts, sampling, step)
-                )
-                row = {"rollout_s": max(world.gather(time.perf_counter() - started))}
-                groups = [score(*pair, rewards, maker) for pair in zip(prompts, sampled, strict=True)]
-                row |= completion_log.add(step, groups)
-                families = grpo_families(groups, cfg, world)
-                tokens = sum(len(ids) for group in groups for ids in (group.prompt.ids, *group.completions))
+                sampled, seconds = sample_completions(model, maker, prompts, step, replay, cfg)
+                groups = [score(prompt, own, rewards, maker) for prompt, own in zip(prompts, sampled, strict=True)]
+                row = {"rollout_s": max(world.gather(seconds))} | completion_log.add(step, groups)
+                examples = with_advantages(groups, cfg, world)
+                tokens = sum(group.tokens for group in groups)
 
-            micro_batches = plan_batches(families, cfg.radius > 0, maker.audio_id, model.mel_bins, cfg, world)
+            micro_batches = plan_batches(examples, cfg.radius > 0, maker.audio_id, model.mel_bins, cfg, world)
             sums = torch.zeros(2, device=world.device)
-            for batch in (to_device(batch, world.device) for batch in micro_batches):
-                reference_log_probs = reference.starting_log_probs(batch, cfg.temperature) if reference else None
-                losses, kl = robust_losses(model, batch, reference_log_probs, cfg)
-                loss = (losses * batch.weights).sum()  # the step's counts: any split gives the same gradients
-                loss.backward()
-                sums += torch.stack([loss, (kl * batch.weights).sum()]).detach()
-            grad_norms, (total, mean_kl) = clip_gradients(model, cfg.clip_grad), world.sum(sums).tolist()
-            used_rates = set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
-            if loop.is_sound(step, total, grad_norms.total, world.sum(len(prompts))):
+            for batch in micro_batches:  # every rank has equally many, even if some are empty
+                sums += forward_backward(model, reference, to_device(batch, world.device), cfg)
+            grad_norms = clip_gradients(model, cfg.clip_grad)
+            loss, kl = world.sum(sums).tolist()
+            row |= set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
+            if loop.is_sound(step, loss, grad_norms.total, world.sum(len(prompts))):
                 optimizer.step()
             optimizer.zero_grad()
 
-            row |= {"loss": total, "grad_norm": grad_norms.total, **used_rates, **grad_norms.by_group(model.part_of)}
-            row |= {"kl": mean_kl} if reference else {}
-            loop.log(step, row, tokens, flops=sum(model.count_flops(batch) for batch in micro_batches))
-
+            row |= {"loss": loss, "grad_norm": grad_norms.total, **grad_norms.by_group(model.part_of)}
+            loop.log(step, row | ({"kl": kl} if reference else {}), micro_batches, tokens)
             if val_data and loop.should_validate(step):
                 loop.log_validation(step, validation_scores(model, val_data, cfg, world))
             if replay and step < run.total_steps and step + 1 not in replay.samples:
@@ -201,42 +295,24 @@ def train(
 def main(cfg: Config, world: World) -> None:
     if cfg.demo:
         cfg = world.on_main(lambda: demo.prepare(cfg))
-    settle_batch_size(cfg, 1, world)
-    rewards = choose_rewards(cfg.reward_format, cfg.safety_mixture, [one for some in cfg.reward for one in some])
-
-    # The models, still without weights.
-    source = ModelFolder(find_folder_once(cfg.load, world))
-    model = AudioLM(source, cfg.rates(), cfg)
-    layout, reference = match_layout(model, source, model.stored_as), find_reference(model, cfg.beta, cfg, world)
-    report_parts(world, model, cfg.rates())
-
-    # The data. Every row and every clip's header is checked here, before any weight is read.
-    train_data, val_data = open_data(cfg, PromptMaker(source.path, cfg.reward_format), world)
-    epoch, replay = Epoch(train_data, cfg), Replay(cfg.replay, train_data) if cfg.replay else None
+    settle_batch_size(cfg, 1, world)  # one prompt for each rank, unless --global-batch-size is set
+    rewards = choose_rewards(cfg.reward_format, cfg.safety_mixture, list(chain(*cfg.reward)))
+    start = StartingPolicy(cfg, world)
+    model, reference = start.model, start.reference  # without weights yet
+    start.check(cfg.rates())
+    train_data, val_data = open_data(cfg, PromptMaker(start.weights.path, cfg.reward_format), world)  # checks every row
+    epoch = Epoch(train_data, cfg)
+    replay = Replay(cfg.replay, train_data) if cfg.replay else None
     if cfg.check:
         batches, cache = heaviest_batches(model, epoch, cfg, world), cache_bytes(model, epoch, val_data, cfg, world)
-
-        def loss_of(batch: Batch) -> Tensor:
-            return robust_losses(model, batch, None, cfg)[0].sum()
-
-        report_check(cfg, world, model, epoch, batches, loss_of, reference, cache)
-        return
-
-    fingerprints = {MODEL: world.on_main(source.fingerprint), DATA: train_data.fingerprint}
-    fingerprints |= {"reference model": world.on_main(reference.source.fingerprint)} if reference else {}
-    run = start_run(cfg, world, model, source, epoch, fingerprints)
-    if run is None:  # the folder's run has no steps left
-        return
-    for one in dict.fromkeys([model, reference or model]):
-        shard_and_load(one, cfg, world, always_fsdp=False)
-    initialise_lora(model, cfg.seed)
-    if train(cfg, run, model, reference, epoch, val_data, rewards, replay):
-        export_model(
-            run, model, lambda trained: export_audio_model(model, trained, layout, cfg.reward_format, cfg.save)
-        )
-        if cfg.demo and val_data:
-            demo.report(cfg, source.path, val_data, world)
-        run.finish()
+        report_check(start, epoch, batches, lambda one: robust_losses(model, one, None, cfg)[0].sum(), reference, cache)
+    elif run := start_run(start, epoch):  # None if the run in --save has no steps left
+        start.load_sharded()
+        if train(cfg, run, model, reference, epoch, val_data, rewards, replay):
+            start.export(run)
+            if cfg.demo and val_data:
+                demo.report(cfg, start.weights.path, val_data, world)
+            run.finish()
 
 
 if __name__ == "__main__":

@@ -25,21 +25,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from common.checkpointing import DATA, MODEL, Run, write_export
-from common.data import heaviest_batches, to_device, training_batches, validation_batches
+from common.checkpointing import Run
+from common.data import heaviest_batches, to_device, validation_batches
 from common.distributed import World
 from common.errors import UserError
 from common.flags import CommonFlags
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.pretrained import ModelFolder, find_folder_once, match_layout
-from common.training import export_model, load_sharded, report_check, report_parts, start_job, start_run, training_loop
+from common.training import report_check, start_job, start_run, training_loop
 from recipes.ming import demo
 from recipes.ming.batch import Batch
 from recipes.ming.data import ChatData, open_data
 from recipes.ming.experts import expert_load
-from recipes.ming.families import build_model, processor_fingerprint
-from recipes.ming.flops import FlopCounter
 from recipes.ming.model import VisionLanguageModel
+from recipes.ming.starting_model import StartingVLM
 
 PARTS = ("llm", "projector", "vision")
 
@@ -64,7 +62,10 @@ class Config(CommonFlags):
     weight_decay: float = 0.01
     """AdamW's weight decay, on every trained tensor."""
 
-    leave_results_alone = CommonFlags.leave_results_alone | {"trust_remote_code", "processor_path"}
+    flags_allowed_to_change_on_resume = CommonFlags.flags_allowed_to_change_on_resume | {
+        "trust_remote_code",
+        "processor_path",
+    }
 
     def validate(self) -> None:
         super().validate()
@@ -75,7 +76,8 @@ class Config(CommonFlags):
     def rates(self) -> dict[str, float]:
         """The peak rate of each part that learns."""
         rates = {}
-        for entry in " ".join(self.train).replace(",", " ").split() or [""]:
+        entries = " ".join(self.train).replace(",", " ").split()
+        for entry in entries or [""]:  # an empty --train is refused below
             part, has_rate, rate = entry.partition("=")
             try:
                 rates[part] = float(rate) if has_rate else self.lr
@@ -97,7 +99,8 @@ def validation_scores(model: VisionLanguageModel, data: ChatData, cfg: Config, w
     model.eval()
     loss, targets = torch.zeros((), device=world.device), 0
     for batch in validation_batches(data, cfg, world):
-        loss += summed_loss(model, to_device(batch, world.device))[0]
+        batch_loss, _ = summed_loss(model, to_device(batch, world.device))
+        loss += batch_loss
         targets += len(batch.target_ids)
     model.train()
     return {"val_loss": world.sum(loss).item() / (world.sum(targets) or math.nan)}
@@ -105,15 +108,13 @@ def validation_scores(model: VisionLanguageModel, data: ChatData, cfg: Config, w
 
 def train(cfg: Config, run: Run, model: VisionLanguageModel, train_data: ChatData, val_data: ChatData | None) -> bool:
     """Returns whether the run has reached its end, and so has a model to export."""
-    world, flop_counter = run.world, FlopCounter(model)
+    world = run.world
     optimizer = build_optimizer(model, model.part_of, cfg.rates(), cfg.weight_decay)
     with training_loop(run, model, optimizer) as loop:  # resumes, if there is a checkpoint
         if val_data and loop.unvalidated_step:  # the job before this one failed while validating
             loop.log_validation(loop.unvalidated_step, validation_scores(model, val_data, cfg, world))
-
-        # Every rank has the same number of micro-batches, so all ranks reach each collective.
-        for step, micro_batches in loop.timed(training_batches(train_data, run.order, run.steps, cfg, world)):
-            targets = world.sum(sum(len(batch.target_ids) for batch in micro_batches))
+        for step, micro_batches in loop.batches(train_data):  # every rank has equally many, even if some are empty
+            targets = int(world.sum(sum(len(batch.target_ids) for batch in micro_batches)))
             losses, expert_counts = [], []
             for batch in micro_batches:
                 loss, counts = summed_loss(model, to_device(batch, world.device))
@@ -122,18 +123,15 @@ def train(cfg: Config, run: Run, model: VisionLanguageModel, train_data: ChatDat
                 losses.append(loss.detach())
                 expert_counts.append(counts)
             grad_norms = clip_gradients(model, cfg.clip_grad)
-            step_loss = world.sum(torch.stack(losses).sum()).item()
-            used_rates = set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
-            if loop.is_sound(step, step_loss, grad_norms.total, targets):
+            row = {"loss": world.sum(torch.stack(losses).sum()).item(), "grad_norm": grad_norms.total}
+            row |= set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
+            if loop.is_sound(step, row["loss"], grad_norms.total, targets):
                 optimizer.step()
             optimizer.zero_grad()
 
-            row = {"loss": step_loss, "grad_norm": grad_norms.total, **used_rates, "targets": int(targets)}
-            row |= grad_norms.by_group(model.gradient_group)
+            row |= {"targets": targets, **grad_norms.by_group(model.gradient_group)}
             row |= expert_load(world.sum(torch.stack(expert_counts).sum(0)), model.routers)
-            tokens = sum(sum(batch.lengths) for batch in micro_batches)
-            loop.log(step, row, tokens, flops=sum(flop_counter.count(batch) for batch in micro_batches))
-
+            loop.log(step, row, micro_batches)
             if val_data and loop.should_validate(step):
                 loop.log_validation(step, validation_scores(model, val_data, cfg, world))
             if loop.should_save(step):
@@ -144,32 +142,20 @@ def train(cfg: Config, run: Run, model: VisionLanguageModel, train_data: ChatDat
 def main(cfg: Config, world: World) -> None:
     if cfg.demo:
         cfg = world.on_main(lambda: demo.prepare(cfg))
-
-    # The model, still without weights.
-    source = ModelFolder(find_folder_once(cfg.load, world))
-    processor = find_folder_once(cfg.processor_path, world, "--processor-path") if cfg.processor_path else source.path
-    model, chat = build_model(source, processor)
-    model.choose_what_trains(cfg.rates(), cfg)
-    layout = match_layout(model, source, model.stored_as)
-    fingerprints = world.on_main(lambda: {MODEL: source.fingerprint(), "processor": processor_fingerprint(processor)})
-    report_parts(world, model, cfg.rates())
-
-    # The data. Every record is checked here, before any weight is read.
-    train_data, val_data = open_data(cfg, chat, [source.config, fingerprints["processor"]], world)
+    start = StartingVLM(cfg, world)
+    model = start.model  # without weights yet, and frozen except for what --train names
+    start.check(cfg.rates())
+    train_data, val_data = open_data(cfg, start.chat, start.chat_identity, world)  # checks every record
     if cfg.check:
         batches = heaviest_batches(train_data, cfg, world, also_by=train_data.tokens_around_pictures())
-        report_check(cfg, world, model, train_data, batches, lambda batch: summed_loss(model, batch)[0])
-        return
-
-    run = start_run(cfg, world, model, source, train_data, fingerprints | {DATA: train_data.fingerprint})
-    if run is None:  # the folder's run has no steps left
-        return
-    load_sharded(model, source, layout, cfg, world)
-    if train(cfg, run, model, train_data, val_data):
-        export_model(run, model, lambda trained: write_export(model, trained, source, layout, processor, cfg.save))
-        if cfg.demo:
-            world.on_main(lambda: demo.report(source.path, run.folder))
-        run.finish()
+        report_check(start, train_data, batches, lambda batch: summed_loss(model, batch)[0])
+    elif run := start_run(start, train_data):  # None if the run in --save has no steps left
+        start.load_sharded()
+        if train(cfg, run, model, train_data, val_data):
+            start.export(run)
+            if cfg.demo:
+                world.on_main(lambda: demo.report(start.weights.path, run.folder))
+            run.finish()
 
 
 if __name__ == "__main__":

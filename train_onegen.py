@@ -20,38 +20,39 @@ A job that was stopped or killed resumes when its command is run again, on any n
 """  # noqa: E501
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.checkpointing import DATA, MODEL, Run, settle_batch_size
+from common.checkpointing import Run, settle_batch_size
 from common.data import to_device
 from common.distributed import World
 from common.errors import UserError
+from common.flags import UNSET, NeededCount, NeededPath
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.pretrained import match_layout
-from common.training import export_model, load_sharded, report_check, report_parts, start_job, start_run, training_loop
+from common.training import report_check, start_job, start_run, training_loop
 from recipes.onegen import demo
 from recipes.onegen.batch import Batch
-from recipes.onegen.bundles import Anchors, Bundle, heaviest_batch, load_bundles, validation_bundles
+from recipes.onegen.bundles import Anchors, Bundle, heaviest_batch, training_bundles, validation_bundles
 from recipes.onegen.flags import DataFlags
-from recipes.onegen.inputs import open_data, open_source
+from recipes.onegen.inputs import open_data
 from recipes.onegen.model import OneGen
 from recipes.onegen.queries import Queries
 from recipes.onegen.recall import retrieval_scores
-from recipes.onegen.source import export_onegen
+from recipes.onegen.starting_model import StartingOneGen
 
 
 @dataclass
-class Config(DataFlags):
+class Config(DataFlags):  # the base class adds the common flags, and reads --workflow
     # --- This recipe
     loss_type: Literal["BPR", "InfoNCE"] = "BPR"
     """BPR: each anchor against its own negatives. InfoNCE: against all the documents of its group."""
     temperature: float = 0.02
-    """InfoNCE's."""
+    """InfoNCE divides the cosines by this."""
     lambda_g: float = 1.0
     """Weight of the generation loss."""
     lambda_r: float = 1.0
@@ -62,6 +63,54 @@ class Config(DataFlags):
     """The rate's shape after warm-up."""
     seed: int = 42
     """Seeds the sample order, the draws of anchors and negatives, new weights and dropout."""
+
+    # --- Model and data
+    workflow: Path | None = None
+    """A workflow file of the original's. Any flag overrides it."""
+    db_path: NeededPath = UNSET
+    """The documents."""
+    tokenizer_path: str | None = None
+    """A folder or a hub id. Default: --load."""
+
+    # --- Rows of tokens
+    new_tokens: dict[str, str] = field(default_factory=dict)
+    """Special tokens, each followed by the description whose mean embedding it starts from."""
+    query_markers: tuple[str, ...] = ()
+    """The tokens at which a training record gives a search vector."""
+    document_markers: tuple[str, ...] = ()
+    """The tokens at which a document gives one."""
+    query_spans: tuple[str, ...] = ()
+    """Pairs of opening and closing tokens. In a training record's answers, such a span is not a target."""
+    document_spans: tuple[str, ...] = ()
+    """The same for documents."""
+    query_templator: str = "ChatTemplator"
+    """How a training record's messages become text. See docs/onegen.md."""
+    document_templator: str = "DocumentTemplator"
+    """The same for documents."""
+    max_length: int = 1024
+    """A record or a document is cut after this many tokens."""
+    append_eos: bool = False
+    """Add the tokenizer's end token to training records that have none."""
+
+    # --- Groups and negatives
+    group_size: int = 4
+    """Consecutive records that share their negatives: the original's per_device_train_batch_size."""
+    n_pos_per_sent: int = 1
+    """Most anchors drawn from one record."""
+    n_neg_per_pos: int = 4
+    """Negatives for each anchor."""
+    legacy_bpr: bool = False
+    """The original's BPR, which pads each row and normalises along it, instead of the cosine."""
+    padding_id: int | None = None
+    """What --legacy-bpr pads with. Default: the end token."""
+    gradient_accumulation_steps: int = 1
+    """Groups for each rank in a step, where --global-batch-size is not given."""
+    global_batch_size: NeededCount = UNSET
+    """Records per optimizer step. Default: group size x accumulation x ranks, at the run's first start."""
+
+    # --- For the original's launch scripts
+    local_rank: int = 0
+    """Accepted for the deepspeed launcher, and unused."""
 
     validation_metrics = (
         *("val_loss", "val_generation_loss", "val_retrieval_loss"),
@@ -84,9 +133,14 @@ class Config(DataFlags):
 
 
 def summed_retrieval_loss(vectors: Tensor, anchors: Anchors, cfg: Config) -> Tensor:
-    """Summed over the anchors, from a bundle's vectors (slots, width)."""
-    vectors = vectors if cfg.legacy_bpr else F.normalize(vectors, dim=-1, eps=1e-8)
-    queries, positives, negatives = vectors[anchors.queries], vectors[anchors.positives], vectors[anchors.negatives]
+    """Summed over the anchors, which are the markers that have a positive and negatives.
+
+    A bundle is one or more groups of records with their documents. Each of its vectors has a slot: (slots, width).
+    """
+    if not cfg.legacy_bpr:
+        vectors = F.normalize(vectors, dim=-1, eps=1e-8)
+    queries, positives = vectors[anchors.queries], vectors[anchors.positives]  # (anchors, width)
+    negatives = vectors[anchors.negatives]  # (anchors, negatives, width)
     if cfg.loss_type == "BPR":
         margins = (queries[:, None] * (positives[:, None] - negatives)).sum(-1)  # (anchors, negatives)
         return -F.logsigmoid(margins).mean(1).sum()
@@ -94,11 +148,12 @@ def summed_retrieval_loss(vectors: Tensor, anchors: Anchors, cfg: Config) -> Ten
     slots = torch.cat([anchors.positives, anchors.negatives.flatten()])  # (candidates,), anchor i's positive at i
     groups = torch.cat([anchors.groups, anchors.groups.repeat_interleave(cfg.n_neg_per_pos)])
     scores = queries @ vectors[slots].T / cfg.temperature  # (anchors, candidates)
-    own = torch.arange(len(queries), device=vectors.device)
+    is_own_positive = torch.eye(*scores.shape, dtype=torch.bool, device=scores.device)
     # Another anchor may have the same positive, which is then no negative of this one.
-    is_twin = (anchors.positives[:, None] == slots) & (own[:, None] != torch.arange(len(slots), device=own.device))
-    scores = scores.masked_fill(is_twin | (anchors.groups[:, None] != groups), -math.inf)
-    return (scores.logsumexp(1) - scores[own, own]).sum()
+    repeats_own_positive = (anchors.positives[:, None] == slots) & ~is_own_positive
+    is_in_another_group = anchors.groups[:, None] != groups
+    scores = scores.masked_fill(repeats_own_positive | is_in_another_group, -math.inf)
+    return (scores.logsumexp(1) - scores.diagonal()).sum()
 
 
 @torch.no_grad()
@@ -106,12 +161,38 @@ def vectors_of(model: OneGen, micro_batches: list[Batch], bundle: Bundle, world:
     """(slots, width): the vectors that these passes give, and zeros for the bundle's others."""
     vectors = torch.zeros(bundle.slots, model.width, device=world.device)
     for batch in micro_batches:
-        vectors.index_copy_(0, batch.slots, model(batch, vectors_only=True)[1])
+        _, own_vectors = model(batch, vectors_only=True)
+        vectors.index_copy_(0, batch.slots, own_vectors)
     return vectors
 
 
+def forward_backward(model: OneGen, bundle: Bundle, targets: int, anchors: int, cfg: Config, world: World) -> Tensor:
+    """Accumulates a bundle's gradients. Returns (2,): this rank's share of the summed generation and retrieval losses.
+
+    The retrieval loss needs all of a group's vectors at once. Where a group takes several passes, all but the first
+    are run ahead without a graph, and then again to backpropagate their vectors' gradients.
+    """
+    first, *others = to_device(bundle.micro_batches, world.device)
+    vectors, sums = vectors_of(model, others, bundle, world), torch.zeros(2, device=world.device)
+    for batch in (first, *others):
+        log_probs, own_vectors = model(batch)  # (targets,), (markers, width)
+        if batch is first:
+            vectors = world.sum(vectors.index_copy(0, batch.slots, own_vectors)).requires_grad_()
+            retrieval_loss = summed_retrieval_loss(vectors, to_device(bundle.anchors, world.device), cfg)
+            (vector_gradients,) = torch.autograd.grad(retrieval_loss, vectors)
+            sums[1] += retrieval_loss.detach() / world.size  # every rank has computed all of it
+        generation_loss = -log_probs.sum()
+        retrieval_surrogate = (own_vectors * vector_gradients[batch.slots]).sum()  # it has that loss's gradient
+        # Each is divided by the whole step's count, so that any split gives the same gradients.
+        loss = cfg.lambda_g * generation_loss / max(targets, 1) + cfg.lambda_r * retrieval_surrogate / max(anchors, 1)
+        loss.backward()
+        sums[0] += generation_loss.detach()
+    return sums
+
+
 def mean_losses(sums: Tensor, targets: float, anchors: int, cfg: Config, prefix: str = "") -> dict[str, float]:
-    generation, retrieval = (total / max(n, 1) for total, n in zip(sums.tolist(), (targets, anchors), strict=True))
+    generation_sum, retrieval_sum = sums.tolist()
+    generation, retrieval = generation_sum / max(targets, 1), retrieval_sum / max(anchors, 1)
     loss = cfg.lambda_g * generation + cfg.lambda_r * retrieval
     return {f"{prefix}loss": loss, f"{prefix}generation_loss": generation, f"{prefix}retrieval_loss": retrieval}
 
@@ -121,13 +202,14 @@ def validation_scores(model: OneGen, data: Queries, cfg: Config, world: World) -
     model.eval()
     sums, targets, anchors = torch.zeros(2, device=world.device), 0, 0
     for bundle in validation_bundles(data, cfg, world):
-        vectors = vectors_of(model, [], bundle, world)
-        for batch in (to_device(batch, world.device) for batch in bundle.micro_batches):
+        vectors = torch.zeros(bundle.slots, model.width, device=world.device)
+        for batch in to_device(bundle.micro_batches, world.device):
             log_probs, own_vectors = model(batch)
             vectors.index_copy_(0, batch.slots, own_vectors)
             sums[0] -= log_probs.sum()
             targets += len(log_probs)
-        sums[1] += summed_retrieval_loss(world.sum(vectors), to_device(bundle.anchors, world.device), cfg) / world.size
+        retrieval_loss = summed_retrieval_loss(world.sum(vectors), to_device(bundle.anchors, world.device), cfg)
+        sums[1] += retrieval_loss / world.size  # every rank has computed all of it
         anchors += len(bundle.anchors.queries)
     scores = mean_losses(world.sum(sums), world.sum(targets), anchors, cfg, "val_")
     scores |= retrieval_scores(model, data, cfg, world)
@@ -142,42 +224,21 @@ def train(cfg: Config, run: Run, model: OneGen, train_data: Queries, val_data: Q
     with training_loop(run, model, optimizer) as loop:  # resumes, if there is a checkpoint
         if val_data and loop.unvalidated_step:  # the job before this one failed while validating
             loop.log_validation(loop.unvalidated_step, validation_scores(model, val_data, cfg, world))
-
-        # Every rank has the same number of micro-batches, so all ranks reach each collective.
-        batches = load_bundles(train_data, ((step, run.order.of_step(step)) for step in run.steps), cfg, world)
-        for step, bundles in loop.timed(batches):
-            micro_batches = [batch for bundle in bundles for batch in bundle.micro_batches]
+        for step, bundles in loop.timed(training_bundles(train_data, run, cfg)):
+            micro_batches = [batch for bundle in bundles for batch in bundle.micro_batches]  # equally many on each rank
             targets = int(world.sum(sum(len(batch.target_ids) for batch in micro_batches)))
             anchors = sum(len(bundle.anchors.queries) for bundle in bundles)
             sums = torch.zeros(2, device=world.device)
             for bundle in bundles:
-                # The retrieval loss needs all of a group's vectors at once. Where a group takes several
-                # passes, all but the first are run ahead without a graph, and again for their gradients.
-                first, *others = (to_device(batch, world.device) for batch in bundle.micro_batches)
-                vectors = vectors_of(model, others, bundle, world)
-                for batch in (first, *others):
-                    log_probs, own_vectors = model(batch)  # (targets,), (markers, width)
-                    if batch is first:
-                        vectors = world.sum(vectors.index_copy(0, batch.slots, own_vectors)).requires_grad_()
-                        retrieval = summed_retrieval_loss(vectors, to_device(bundle.anchors, world.device), cfg)
-                        (gradients,) = torch.autograd.grad(retrieval, vectors)
-                        sums[1] += retrieval.detach() / world.size  # every rank has computed all of it
-                    # Divided by the whole step's counts, so that any split gives the same gradients.
-                    loss = cfg.lambda_g * -log_probs.sum() / max(targets, 1)
-                    loss = loss + cfg.lambda_r * (own_vectors * gradients[batch.slots]).sum() / max(anchors, 1)
-                    loss.backward()
-                    sums[0] -= log_probs.detach().sum()
+                sums += forward_backward(model, bundle, targets, anchors, cfg, world)
             grad_norms = clip_gradients(model, cfg.clip_grad)
-            row = mean_losses(world.sum(sums), targets, anchors, cfg)
-            used_rates = set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
+            row = mean_losses(world.sum(sums), targets, anchors, cfg) | {"grad_norm": grad_norms.total}
+            row |= set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
             if loop.is_sound(step, row["loss"], grad_norms.total, targets + anchors):
                 optimizer.step()
             optimizer.zero_grad()
 
-            row |= {"grad_norm": grad_norms.total, **used_rates, "targets": targets, "anchors": anchors}
-            tokens = sum(sum(batch.lengths) for batch in micro_batches)
-            loop.log(step, row, tokens, flops=sum(model.count_flops(batch) for batch in micro_batches))
-
+            loop.log(step, row | {"targets": targets, "anchors": anchors}, micro_batches)
             if val_data and loop.should_validate(step):
                 loop.log_validation(step, validation_scores(model, val_data, cfg, world))
             if loop.should_save(step):
@@ -188,38 +249,23 @@ def train(cfg: Config, run: Run, model: OneGen, train_data: Queries, val_data: Q
 def main(cfg: Config, world: World) -> None:
     if cfg.demo:
         cfg = world.on_main(lambda: demo.prepare(cfg))
-    settle_batch_size(cfg, cfg.group_size * cfg.gradient_accumulation_steps, world)
-
-    # The model, still without weights.
-    source = open_source(cfg, world)
-    model = OneGen(source.sizes, source.special_ids, cfg)
-    layout = match_layout(model, source.weights, model.stored_as)
-    world.print(f"{len(source.weights.new_ids)} new tokens.")
-    report_parts(world, model, cfg.rates())
-
-    # The data. Every record is checked here, before any weight is read.
-    train_data, val_data = open_data(cfg, source.vocabulary, world)
+    settle_batch_size(cfg, cfg.group_size * cfg.gradient_accumulation_steps, world)  # unless --global-batch-size is set
+    start = StartingOneGen(cfg, world)
+    model = start.model  # without weights yet
+    start.check(cfg.rates())
+    train_data, val_data = open_data(cfg, start.source.vocabulary, world)  # checks every record
     if cfg.lambda_r and train_data.has_lost_every_anchor:
         raise UserError("no marker has a positive and negatives, so retrieval cannot learn. To go on: --lambda-r 0.")
     if cfg.check:
         batches = [heaviest_batch(train_data, cfg, world)]
-        report_check(
-            cfg, world, model, train_data, batches, lambda batch: torch.cat([x.flatten() for x in model(batch)]).sum()
-        )
-        return
-
-    fingerprints = {MODEL: world.on_main(source.folder.fingerprint), DATA: train_data.records.fingerprint}
-    fingerprints |= {"document file": train_data.documents.records.fingerprint}
-    fingerprints |= {"tokenizer": source.vocabulary.fingerprint()}
-    run = start_run(cfg, world, model, source.weights, train_data, fingerprints)
-    if run is None:  # the folder's run has no steps left
-        return
-    load_sharded(model, source.weights, layout, cfg, world)
-    if train(cfg, run, model, train_data, val_data):
-        export_model(run, model, lambda trained: export_onegen(model, trained, source, layout, vars(cfg), cfg.save))
-        if cfg.demo and val_data:
-            demo.report(cfg, source, val_data, world)
-        run.finish()
+        report_check(start, train_data, batches, lambda batch: torch.cat([x.flatten() for x in model(batch)]).sum())
+    elif run := start_run(start, train_data):  # None if the run in --save has no steps left
+        start.load_sharded()
+        if train(cfg, run, model, train_data, val_data):
+            start.export(run)
+            if cfg.demo and val_data:
+                demo.report(cfg, start.source, val_data, world)
+            run.finish()
 
 
 if __name__ == "__main__":

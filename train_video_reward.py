@@ -20,29 +20,30 @@ A job that was stopped or killed resumes when its command is run again, on any n
 """  # noqa: E501
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.checkpointing import DATA, MODEL, Run, settle_batch_size
-from common.data import heaviest_batches, to_device, training_batches, validation_batches
+from common.checkpointing import Run, settle_batch_size
+from common.data import heaviest_batches, to_device, validation_batches
 from common.distributed import World
-from common.files import digest, file_fingerprint
+from common.flags import UNSET, HiddenSwitch, NeededCount, NeededNumber, Switch
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.pretrained import find_folder_once, match_layout
-from common.training import export_model, load_sharded, report_check, report_parts, start_job, start_run, training_loop
+from common.training import report_check, start_job, start_run, training_loop
 from recipes.video_reward import demo
-from recipes.video_reward.accuracy import accuracy_scores, calibration_of
+from recipes.video_reward.accuracy import accuracy_scores
 from recipes.video_reward.data import Batch, PairData, open_data
 from recipes.video_reward.flags import RewardFlags
+from recipes.video_reward.frames import SampleType
 from recipes.video_reward.model import RewardModel
-from recipes.video_reward.pairs import TIE, PairFile, dimensions_in
-from recipes.video_reward.settings import resolve
-from recipes.video_reward.source import Source, export_reward_model
-from recipes.video_reward.starting_point import open_starting_point
+from recipes.video_reward.pairs import TIE, PairFile
+from recipes.video_reward.prompts import TemplateType
+from recipes.video_reward.settings import Pooling
+from recipes.video_reward.starting_model import StartingRewardModel
 
 THETA = 5.0  # Rao and Kupper's model of ties: how much likelier a clip must be to win outright
 CONSTANT_MARGIN = 0.57
@@ -50,7 +51,7 @@ MIDDLE_OPINION = 3
 
 
 @dataclass
-class Config(RewardFlags):
+class Config(RewardFlags):  # the base class adds the common flags, and translates the original's
     # --- This recipe
     loss_type: Literal["bt", "margin", "constant_margin", "scaled", "btt", "reg"] = "btt"
     """Only btt learns from ties. margin, scaled and reg use opinion scores."""
@@ -71,6 +72,119 @@ class Config(RewardFlags):
     seed: int = 42
     """Seeds the validation split, the sample order, new weights and dropout."""
 
+    # --- Prompt and rewards (unset: as the checkpoint)
+    output_dim: int | None = None
+    """Rows of the head: one for each dimension (the default), or 1, shared by the reward tokens."""
+
+    # --- LoRA
+    lora_rank: NeededCount = UNSET
+    """Rank of the LoRA adapters. 0: train the decoder itself. Default: the checkpoint's, or 64."""
+    lora_dropout: NeededNumber = UNSET
+    """Dropout on the adapters' input. Default: the checkpoint's, or 0.05."""
+    use_rslora: bool | None = None
+    """Scale the adapters by alpha / sqrt(rank)."""
+    vision_lora: bool | None = None
+    """Adapt the tower and the merger too, and freeze their own weights."""
+    num_lora_modules: int | None = None
+    """Adapt only so many linear layers, from the end."""
+    lora_namespan_exclude: tuple[str, ...] = ()
+    """Layers whose name holds one of these get no adapter. Heads and embeddings never do."""
+
+    # --- What trains
+    freeze_vision_tower: bool = False
+    """Leave the tower as it is."""
+    freeze_llm: bool = False
+    """Without LoRA: leave the decoder as it is."""
+    tune_merger: Switch = True
+    """Train the layers between the tower and the decoder."""
+
+    # --- Which pairs are read
+    val_fraction: float = 0.02
+    """Without --val-path: the share of the pairs held out, by whole prompts. 0: no validation."""
+    use_tied_data: Switch = True
+    """False drops the pairs that are tied on every dimension."""
+    max_samples: int | None = None
+    """Read only so many training pairs."""
+    val_max_samples: int | None = None
+    """Read only so many validation pairs."""
+    max_length: int = 6144
+    """A clip with more tokens, prompt included, is refused at the start."""
+    frame_cache_gib: float = 0
+    """Keep up to so much of the sampled frames under --cache-dir. 0: decode every time."""
+
+    # --- MindSpeed-MM's files
+    mm_data: Path | None = None
+    """MindSpeed-MM's data.json. Any flag overrides it."""
+    mm_model: Path | None = None
+    """MindSpeed-MM's model.json. Any flag overrides it."""
+
+    # --- For the original's launch scripts
+    global_batch_size: NeededCount = UNSET
+    """Pairs per optimizer step. Default: 4 for each rank, at the run's first start."""
+    per_device_train_batch_size: int = 1
+    """Times the next flag and the ranks: the default of --global-batch-size."""
+    gradient_accumulation_steps: int = 4
+    """Only a factor of that default. --micro-batch-tokens decides the passes."""
+    logging_epochs: float = 0
+    """Where --log-every is not given. 0: every step."""
+    eval_epochs: float = 0.1
+    """Where --eval-every is not given. 0: only after the last step."""
+    save_epochs: float = 0.25
+    """Where --save-every is not given. 0: only by the clock."""
+
+    lora_enable: HiddenSwitch = None
+    """False: --lora-rank 0."""
+    use_special_tokens: HiddenSwitch = None
+    """train.sh's way to choose --reward-token special."""
+    bf16: HiddenSwitch = None
+    """train.sh's spelling of --precision."""
+    torch_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """train.sh's spelling of --precision."""
+    lr_scheduler_type: Literal["constant_with_warmup", "constant", "linear", "cosine"] | None = None
+    """train.sh's spelling of --lr-schedule."""
+    eval_strategy: Literal["steps", "epoch", "no"] = "steps"
+    """train.sh's way to validate each epoch, or not at all."""
+    deepspeed: str | None = None
+    """Accepted and unused."""
+    per_device_eval_batch_size: int | None = None
+    """Accepted and unused."""
+    save_full_model: bool = False
+    """Accepted and unused."""
+    local_rank: int = 0
+    """Accepted and unused."""
+
+    _: KW_ONLY  # the scoring tools take the rest too
+
+    # --- Model and data
+    base_model: str | None = None
+    """For a checkpoint of the original's: the base model, in place of the one that it names."""
+    checkpoint_step: int | None = None
+    """For the same: which of its checkpoint-N folders. Default: the highest."""
+
+    # --- Prompt and rewards (unset: as the checkpoint)
+    prompts: Path | None = None
+    """A JSON file of templates, or VideoAlign's prompt_template.py. The original's checkpoints need it."""
+    prompt_template_type: TemplateType | None = None
+    """Which template. Default: detailed_special."""
+    eval_dim: tuple[str, ...] | None = None
+    """The dimensions. Default: the training file's columns of labels."""
+    reward_token: Pooling | None = None
+    """Where rewards are read: at a token of each dimension's (the default), at the last, or averaged over all."""
+
+    # --- Frames (unset: as the checkpoint)
+    sample_type: SampleType | None = None
+    """uniform (the default): frames spread over the clip. multi_pts: four bursts of six."""
+    fps: float | None = None
+    """Frames taken for each second. Default: 2."""
+    num_frames: int | None = None
+    """Take this many frames instead."""
+    max_frame_pixels: int | None = None
+    """Larger frames are shrunk. Default: 200704."""
+    min_frame_pixels: int | None = None
+    """Smaller frames are enlarged. Default: 100352, or half of --max-frame-pixels where that is less."""
+    native_positions: bool | None = None
+    """Qwen's rotary positions in time, height and width. The original, and so the default, only counts tokens."""
+
     validation_metrics = ("val_loss", "val_accuracy", "val_accuracy_with_ties")
 
     def validate(self) -> None:
@@ -78,41 +192,51 @@ class Config(RewardFlags):
         self.require_range(0, math.inf, "vision_lr", "merger_lr", "special_token_lr")
 
     def rates(self) -> dict[str, float]:
-        own = {"vision": self.vision_lr, "merger": self.merger_lr, "special_tokens": self.special_token_lr}
-        return {"llm": self.lr, "head": self.lr} | {part: self.lr if lr is None else lr for part, lr in own.items()}
+        """The peak rate of each part that learns."""
+        rates = {"llm": self.lr, "head": self.lr}
+        own_rates = {"vision": self.vision_lr, "merger": self.merger_lr, "special_tokens": self.special_token_lr}
+        for part, rate in own_rates.items():
+            rates[part] = self.lr if rate is None else rate
+        return rates
 
 
 def summed_loss(rewards: Tensor, batch: Batch, loss_type: str) -> Tensor:
     """Summed over pairs and dimensions, from rewards (pairs, 2, dimensions). A cell without a label adds 0."""
-    has_opinion = batch.opinions > 0  # (pairs, 2, dimensions)
+    has_opinion = batch.opinions > 0  # (pairs, 2, dimensions): whether the clip has a mean opinion score
     if loss_type == "reg":
-        return ((rewards - (batch.opinions - MIDDLE_OPINION)).square() * has_opinion).sum() / 2
+        squared_errors = (rewards - (batch.opinions - MIDDLE_OPINION)).square()
+        return (squared_errors * has_opinion).sum() / 2
 
-    gap, is_win = rewards[:, 0] - rewards[:, 1], batch.labels.abs() == 1  # (pairs, dimensions)
-    lead = batch.labels * gap  # the winner's
-    margin = batch.labels * (batch.opinions[:, 0] - batch.opinions[:, 1]) * has_opinion.all(1)
+    # A label is 1 where clip A wins, and -1 where B does. All that follow are (pairs, dimensions).
+    is_win = batch.labels.abs() == 1
+    gap = rewards[:, 0] - rewards[:, 1]
+    winners_lead = batch.labels * gap
+    opinion_lead = batch.labels * (batch.opinions[:, 0] - batch.opinions[:, 1]) * has_opinion.all(1)
     if loss_type == "scaled":
-        return (margin * F.softplus(-lead) * is_win).sum()
-    constants = {"bt": 0.0, "constant_margin": CONSTANT_MARGIN, "btt": math.log(THETA)}
-    wanted = margin if loss_type == "margin" else constants[loss_type]
-    losses = F.softplus(wanted - lead) * is_win
+        return (opinion_lead * F.softplus(-winners_lead) * is_win).sum()
+
+    constant_margins = {"bt": 0.0, "constant_margin": CONSTANT_MARGIN, "btt": math.log(THETA)}
+    margin = opinion_lead if loss_type == "margin" else constant_margins[loss_type]
+    losses = F.softplus(margin - winners_lead) * is_win
     if loss_type == "btt":
-        tie = F.softplus(wanted - gap) + F.softplus(wanted + gap) - math.log(THETA**2 - 1)
-        losses = losses + tie * (batch.labels == TIE)
+        tie_losses = F.softplus(margin - gap) + F.softplus(margin + gap) - math.log(THETA**2 - 1)
+        losses = losses + tie_losses * (batch.labels == TIE)
     return losses.sum()
 
 
 @torch.no_grad()
 def validation_scores(model: RewardModel, data: PairData, cfg: Config, world: World) -> dict[str, float]:
     model.eval()
-    mine, total = [], torch.zeros((), device=world.device)
-    for batch in (to_device(batch, world.device) for batch in validation_batches(data, cfg, world)):
-        rewards = model(batch.clips).unflatten(0, (-1, 2))
+    own_rewards, own_labels, total = [], [], torch.zeros((), device=world.device)
+    for batch in validation_batches(data, cfg, world):
+        batch = to_device(batch, world.device)
+        rewards = model(batch.clips).unflatten(0, (-1, 2))  # (pairs, 2, dimensions)
         total += summed_loss(rewards, batch, cfg.loss_type)
-        mine.append((rewards.cpu(), batch.labels.cpu()))
+        own_rewards.append(rewards.cpu())
+        own_labels.append(batch.labels.cpu())
     model.train()
-    everyones = [one for share in world.gather(mine) for one in share]
-    rewards, labels = (torch.cat(some) for some in zip(*everyones, strict=True))
+    rewards = torch.cat(world.gather(torch.cat(own_rewards)))
+    labels = torch.cat(world.gather(torch.cat(own_labels)))
     scores = accuracy_scores(rewards.numpy(), labels.numpy(), data.maker.settings.eval_dim)
     return {"val_loss": world.sum(total).item() / (labels.numel() or math.nan), **scores}
 
@@ -124,28 +248,23 @@ def train(cfg: Config, run: Run, model: RewardModel, train_data: PairData, val_d
     with training_loop(run, model, optimizer) as loop:  # resumes, if there is a checkpoint
         if val_data and loop.unvalidated_step:  # the job before this one failed while validating
             loop.log_validation(loop.unvalidated_step, validation_scores(model, val_data, cfg, world))
-
-        # Every rank has the same number of micro-batches, so all ranks reach each collective.
-        batches = training_batches(train_data, run.order, run.steps, cfg, world)
-        for step, micro_batches in loop.timed(batches):
+        for step, micro_batches in loop.batches(train_data):  # every rank has equally many, even if some are empty
             cells = world.sum(sum(batch.labels.numel() for batch in micro_batches))  # pairs x dimensions
             total = torch.zeros((), device=world.device)
-            for batch in (to_device(batch, world.device) for batch in micro_batches):
+            for batch in micro_batches:
+                batch = to_device(batch, world.device)
                 rewards = model(batch.clips).unflatten(0, (-1, 2))  # (pairs, 2, dimensions)
                 loss = summed_loss(rewards, batch, cfg.loss_type) / max(cells, 1)  # any split gives the same gradients
                 loss.backward()
                 total += loss.detach()
             grad_norms = clip_gradients(model, cfg.clip_grad)
             row = {"loss": world.sum(total).item(), "grad_norm": grad_norms.total}
-            used_rates = set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
+            row |= set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
             if loop.is_sound(step, row["loss"], grad_norms.total, cells):
                 optimizer.step()
             optimizer.zero_grad()
 
-            row |= {**used_rates, **grad_norms.by_group(model.part_of)}
-            tokens = sum(sum(batch.clips.lengths) for batch in micro_batches)
-            loop.log(step, row, tokens, flops=sum(model.count_flops(batch.clips) for batch in micro_batches))
-
+            loop.log(step, row | grad_norms.by_group(model.part_of), [batch.clips for batch in micro_batches])
             if val_data and loop.should_validate(step):
                 loop.log_validation(step, validation_scores(model, val_data, cfg, world))
             if loop.should_save(step):
@@ -157,44 +276,22 @@ def main(cfg: Config, world: World) -> None:
     if cfg.demo:
         cfg = world.on_main(lambda: demo.prepare(cfg))
     settle_batch_size(cfg, cfg.per_device_train_batch_size * cfg.gradient_accumulation_steps, world)
-
-    # The model, still without weights. What the flags leave unset comes from it, or from the data.
-    file = PairFile(cfg.data_path)
-    start = open_starting_point(
-        cfg.load, cfg.base_model, cfg.checkpoint_step, lambda name, flag: find_folder_once(name, world, flag)
-    )
-    source = Source(start, resolve(vars(cfg), start.settings, () if cfg.eval_dim else dimensions_in(file.table)))
-    cfg = cfg.settled(source.settings, start.lora)
-    model = RewardModel(source)
-    model.choose_what_trains(vars(cfg))
-    layout = match_layout(model, source.weights, source.stored_as)
-    report_parts(world, model, cfg.rates())
-
-    # The data. Every row and every clip's packets are checked here, before any weight is read.
-    train_data, val_data = open_data(file, source, cfg, world)
-    cfg.set_intervals(len(train_data.pairs))
+    pairs = PairFile(cfg.data_path)
+    start = StartingRewardModel(cfg, pairs, world)
+    model, cfg = start.model, start.cfg  # the model has no weights yet; flags that were unset are now filled in
+    start.check(cfg.rates())
+    train_data, val_data = open_data(pairs, start.source, cfg, world)  # checks every row and every clip's packets
+    cfg.set_intervals(len(train_data.pairs))  # from --eval-epochs and the like
     if cfg.check:
-        clips = [batch.clips for batch in heaviest_batches(train_data, cfg, world)]
-        report_check(cfg, world, model, train_data, clips, lambda some: model(some).sum())
-        return
-
-    fingerprints = {MODEL: world.on_main(source.fingerprint), DATA: file_fingerprint(cfg.data_path)}
-    fingerprints |= {"prompt": digest(source.settings.template)}
-    run = start_run(cfg, world, model, source.weights, train_data, fingerprints)
-    if run is None:  # the folder's run has no steps left
-        return
-    load_sharded(model, source.weights, layout, cfg, world)
-    model.load_adapters()
-    if train(cfg, run, model, train_data, val_data):
-        scores = world.on_main(lambda: run.last_checkpoint().state["scores"])  # this job may have had no step to do
-        calibration = calibration_of(scores, source.settings.eval_dim)
-        recorded = vars(cfg), calibration
-        export_model(
-            run, model, lambda trained: export_reward_model(model, trained, source, layout, *recorded, cfg.save)
-        )
-        if cfg.demo and val_data:
-            world.on_main(lambda: demo.report(source, val_data, run.folder))
-        run.finish()
+        batches = heaviest_batches(train_data, cfg, world)
+        report_check(start, train_data, batches, lambda batch: model(batch.clips).sum())
+    elif run := start_run(start, train_data):  # None if the run in --save has no steps left
+        start.load_sharded()
+        if train(cfg, run, model, train_data, val_data):
+            start.export(run)
+            if cfg.demo and val_data:
+                world.on_main(lambda: demo.report(start.source, val_data, run.folder))
+            run.finish()
 
 
 if __name__ == "__main__":

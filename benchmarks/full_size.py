@@ -106,7 +106,9 @@ def grpo_audio_job(folder: Path, cfg: CommonFlags, world: World) -> Job:
     parts = ["decoder"] if cfg.lora_rank else ["decoder", "projector", "encoder"]
     no_question: Any = None
     prompt = Prompt("task", 0, no_question, [1] * 250 + [0] * 70, torch.zeros(128, 1002), 1000)
-    batch = audio_batch.pack([audio_batch.Family(prompt, [audio_batch.Continuation([0] * 128)] * 8)] * 4, 1, 128)
+    batch = audio_batch.pack(
+        [audio_batch.PromptWithCompletions(prompt, [audio_batch.Completion([0] * 128)] * 8)] * 4, 1, 128
+    )
     cache_bytes = (32 + 4) * (320 + 128) * 4 * sizes["hidden_size"] * sizes["num_hidden_layers"]
     return Job(lambda: AudioLM(ModelFolder(folder), parts, cfg), batch, sum(batch.lengths), cache_bytes=cache_bytes)
 

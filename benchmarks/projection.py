@@ -19,7 +19,7 @@ from torch import nn
 from benchmarks.full_size import JOBS, Job, first_output
 from common.command_line import parse_flags
 from common.distributed.world import join_world
-from common.flags import CommonFlags
+from common.flags import CommonFlags, DeviceFlags
 from common.reporting.activation_memory import activation_bytes
 from common.reporting.memory import GPUS_PER_NODE, count_weights, project_peak
 
@@ -85,7 +85,7 @@ def main(cfg: Config, scratch: Path) -> None:
     for name, (job, one_pass) in jobs.items():
         model, cells = job.build(), []
         whole, sizes = count_weights(model), (one_pass.activation_bytes, None, job.cache_bytes)
-        peaks = [f"{project_peak(CommonFlags(), ranks, model, *sizes).total / 2**30:.0f}" for ranks in (1, 8, 64)]
+        peaks = [f"{project_peak(DeviceFlags(), ranks, model, *sizes).total / 2**30:.0f}" for ranks in (1, 8, 64)]
         computing = one_pass.flops / cfg.mfu / PEAK_FLOPS
         for ranks, shards in ((8, 8), (64, 64), (64, 8)):
             size, seconds = communication(job, one_pass, whole, ranks, shards, cfg)

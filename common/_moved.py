@@ -1,11 +1,15 @@
-"""Where each module of an earlier release is now. Importing the old path gives the very same module."""
+"""What keeps programs that were written against an earlier release working: its module paths and its order of flags.
+
+Importing an old path gives the very same module as the new one.
+"""
 
 import importlib
 import sys
+from dataclasses import make_dataclass
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 MOVED = {
     "common.attention": "common.distributed.attention",
@@ -26,7 +30,7 @@ MOVED = {
     "common.lock": "common.checkpointing.lock",
     "common.log_probs": "recipes.shared.log_probs",
     "common.lora": "common.pretrained.lora",
-    "common.media_paths": "common.data.media_paths",
+    "common.media_paths": "recipes.shared.media_paths",
     "common.metrics": "common.reporting.metrics",
     "common.model_folder": "common.pretrained.model_folder",
     "common.new_tokens": "common.pretrained.new_tokens",
@@ -44,7 +48,7 @@ MOVED = {
     "common.run": "common.checkpointing.run",
     "common.run_folder": "common.checkpointing.run_folder",
     "common.scan": "common.data.scan",
-    "common.settings": "common.data.settings",
+    "common.settings": "recipes.shared.settings",
     "common.sharding": "common.distributed.sharding",
     "common.speed": "common.reporting.speed",
     "common.stopping": "common.distributed.stopping",
@@ -52,11 +56,24 @@ MOVED = {
     "common.tiny_tokenizer": "recipes.shared.tiny_tokenizer",
     "common.tuning": "common.distributed.tuning",
     "common.vocabulary": "common.pretrained.vocabulary",
-    "common.weight_files": "common.pretrained.weight_files",
+    "common.weight_files": "recipes.shared.weight_files",
     "common.weights": "common.pretrained.weights",
     "common.workers": "common.data.workers",
     "common.world": "common.distributed.world",
 }
+
+# The arguments of `CommonFlags` by position. A flag that is not among them must be keyword-only.
+FLAG_ORDER = """
+    load save data_path data_dir val_path cache_dir global_batch_size micro_batch_size micro_batch_tokens train_iters
+    epochs lr lr_schedule warmup_ratio min_lr_ratio weight_decay clip_grad seed no_shuffle lora_rank lora_alpha
+    lora_dropout precision recompute no_compile deterministic num_workers shard_within_node collective_timeout
+    save_every save_minutes keep_last save_only_model keep_best resume_from stop_after time_limit max_bad_steps
+    max_bad_samples eval_every log_every report_to check dry_run profile demo
+"""
+if TYPE_CHECKING:
+    ReleasedFlagOrder = object
+else:  # a dataclass orders its fields as its last base class does
+    ReleasedFlagOrder = make_dataclass("ReleasedFlagOrder", [(name, Any, None) for name in FLAG_ORDER.split()])
 
 
 class MovedModules(MetaPathFinder, Loader):

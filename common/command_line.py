@@ -1,7 +1,4 @@
-"""The one place where a command line is read, and where --help is made from a dataclass of flags.
-
-A comment such as `# --- Data` heads the fields below it. tyro groups only nested dataclasses.
-"""
+"""The one place where a command line is read, and where --help is made, from a dataclass of flags."""
 
 import ast
 import contextlib
@@ -9,12 +6,13 @@ import dataclasses
 import inspect
 import io
 import re
-import shutil
 import sys
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
+from typing import Annotated, Any, TypeVar
 
 import tyro
 
@@ -26,8 +24,9 @@ SWITCH_TYPES = (bool, bool | None, Switch, HiddenSwitch)
 FLAG = re.compile(r"--([\w-]+)(=.*)?", re.DOTALL)
 LENGTH_FLAGS = {"train_iters", "epochs"}  # giving one overrides a default for either
 HEADING = re.compile(r"^ +# --- (.+)$", re.MULTILINE)
-HELP_COLUMN = 32
+FIRST = "Model and data"
 LAST = "For the original"  # flags that a newcomer can do without
+HELP_COLUMN = 32  # a released name; tyro lays the columns out
 
 
 def parse_flags(
@@ -40,7 +39,8 @@ def parse_flags(
     fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     aliases = getattr(cls, "flag_aliases", {})
     args = [_our_spelling(arg, aliases) for arg in (sys.argv[1:] if args is None else args)]
-    given = {name for name in fields if any(arg.partition("=")[0] == flag_name(name) for arg in args)}
+    words = {arg.partition("=")[0] for arg in args}
+    given = {name for name in fields if flag_name(name) in words}
     switch_names = {name for name in fields if fields[name].type in SWITCH_TYPES}
     if {"-h", "--help"} & set(args):
         notify(format_help(cls, description or "", switch_names, aliases))
@@ -56,8 +56,10 @@ def parse_flags(
     vars(flags).update(switches)
     _expand_tildes(flags)
     if isinstance(flags, CommonFlags):
-        given |= LENGTH_FLAGS if given & LENGTH_FLAGS else set()
-        _fill_in(flags, (demo_defaults or {}) if flags.demo else {}, given)
+        if given & LENGTH_FLAGS:
+            given |= LENGTH_FLAGS
+        if flags.demo:
+            _fill_in(flags, demo_defaults or {}, given)
         implied = flags.other_defaults(given)
         _fill_in(flags, implied, given)
         flags.validate()
@@ -82,10 +84,13 @@ def _our_spelling(arg: str, aliases: Mapping[str, str]) -> str:
 
 
 def _refuse_unknown(args: Sequence[str], known: Sequence[str]) -> None:
-    names = [f"--{flag[1]}" for arg in args if (flag := FLAG.fullmatch(arg))]
-    hints = {name: suggestion(name, known, likeness=0.7) or " See --help." for name in names if name not in known}
-    if hints:
-        raise UserError("\n".join(f"there is no flag {name}.{hint}" for name, hint in hints.items()))
+    complaints = {}
+    for name in (arg.partition("=")[0] for arg in args if FLAG.fullmatch(arg)):
+        if name not in known:
+            hint = suggestion(name, known, likeness=0.7) or " See --help."
+            complaints[name] = f"there is no flag {name}.{hint}"
+    if complaints:
+        raise UserError("\n".join(complaints.values()))
 
 
 def _take_switches(args: Sequence[str], switches: Mapping[str, str]) -> tuple[list[str], dict[str, bool]]:
@@ -105,71 +110,65 @@ def _take_switches(args: Sequence[str], switches: Mapping[str, str]) -> tuple[li
     return others, values
 
 
-class _Entry(NamedTuple):
-    heading: str
-    help: str
-
-
 def format_help(cls: Any, description: str, switches: set[str], aliases: Mapping[str, str]) -> str:
-    entries, headings = _read_source(cls)
-    width, lines = min(max(shutil.get_terminal_size((110, 0)).columns, 70), 120), [description.strip()]
-    for heading in headings:
-        own = [one for one in dataclasses.fields(cls) if entries[one.name].heading == heading]
-        if own := [one for one in own if "Suppress" not in str(one.type) or entries[one.name].help]:
-            lines += ["", f"{heading}:"]
-        for field in own:
-            usage = "  " + _usage(field, field.name in switches)
-            notes = [help_ := entries[field.name].help, "" if "Default:" in help_ else _default(field)]
-            notes += [f"Also --{theirs}." for theirs, ours in aliases.items() if ours == field.name]
-            text = textwrap.wrap(" ".join(filter(None, notes)), width - HELP_COLUMN, break_on_hyphens=False)
-            first = [usage.ljust(HELP_COLUMN) + text.pop(0)] if text and len(usage) < HELP_COLUMN - 1 else [usage]
-            lines += first + [" " * HELP_COLUMN + line for line in text]
-    return "\n".join(lines)
+    """tyro makes a section of each nested dataclass, so the flags under each heading are handed to it as one."""
+    headings, texts = _read_headings_and_help(cls)
+    sections = defaultdict(list)
+    for field in dataclasses.fields(cls):
+        described = _describe_to_tyro(field, texts.get(field.name, ""), field.name in switches, aliases)
+        sections[headings.get(field.name, "This command's")].append(described)
+
+    common_headings = _read_headings_and_help(CommonFlags)[0].values()
+    in_order = sorted(sections, key=lambda one: (one != FIRST, one.startswith(LAST), one in common_headings))
+    nested = []
+    for number, heading in enumerate(in_order):
+        section = dataclasses.make_dataclass("Section", sections[heading], kw_only=True, namespace={"__doc__": " "})
+        nested.append((f"section_{number}", Annotated[section, tyro.conf.arg(name=heading)]))
+    style = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
+    with contextlib.redirect_stdout(printed := io.StringIO()), contextlib.suppress(SystemExit):
+        tyro.cli(dataclasses.make_dataclass("Flags", nested), args=["--help"], description="", config=style)
+    return f"{description.strip()}\n\n{printed.getvalue().rstrip()}"  # tyro would wrap the description's commands
 
 
-def _read_source(cls: Any) -> tuple[dict[str, _Entry], list[str]]:
-    """Each field's heading and docstring, and the headings in order: the base class's first, then a subclass's own."""
-    entries = {field.name: _Entry("Options", "") for field in dataclasses.fields(cls)}
-    placed: set[str] = set()
-    headings: list[str] = []
-    for owner in filter(dataclasses.is_dataclass, reversed(cls.__mro__)):
-        source, own = "", []
-        with contextlib.suppress(OSError, TypeError):  # a class typed at a prompt has none
-            source = textwrap.dedent(inspect.getsource(owner))  # type: ignore[arg-type]
-        body = ast.parse(source).body[0].body if source else []  # type: ignore[attr-defined]
-        for node, following in zip(body, [*body[1:], None], strict=False):
-            if isinstance(node, ast.AnnAssign) and (name := ast.unparse(node.target)) in entries:
-                above = HEADING.findall("\n".join(source.splitlines()[: node.lineno]))
-                heading = entries[name].heading if name in placed else (above or ["Options"])[-1]
+def _read_headings_and_help(cls: Any) -> tuple[dict[str, str], dict[str, str]]:
+    """Both by flag. A subclass may give an inherited flag another help text, but it stays under its first heading."""
+    sources = []
+    for owner in filter(dataclasses.is_dataclass, cls.__mro__):
+        with contextlib.suppress(OSError, TypeError):  # a class typed at a prompt has no source
+            sources.append(textwrap.dedent(inspect.getsource(owner)))  # type: ignore[arg-type]
+    scripts = [script.read_text() for script in getattr(cls, "flags_explained_in", ()) if script.is_file()]
+
+    headings: dict[str, str] = {}
+    texts: dict[str, str] = {}
+    for source in (*sources, *scripts):
+        for name, heading, text in _declarations_in(source):
+            if heading and (source in sources or name not in headings):
+                headings[name] = heading
+            if text:
+                texts.setdefault(name, text)
+    return headings, texts
+
+
+def _declarations_in(source: str) -> Iterator[tuple[str, str, str]]:
+    """Each field of a class in the source, with the heading above it and the string below it. Either may be empty."""
+    lines = source.splitlines()
+    for body in (node.body for node in ast.parse(source).body if isinstance(node, ast.ClassDef)):
+        for node, following in pairwise([*body, None]):
+            if isinstance(node, ast.AnnAssign):
+                headings_above = HEADING.findall("\n".join(lines[: node.lineno]))
                 text = getattr(following.value, "value", "") if isinstance(following, ast.Expr) else ""
-                entries[name] = _Entry(heading, " ".join(text.split()) or entries[name].help)
-                placed.add(name)
-                own.append(heading)
-        headings = [*headings[:1], *(one for one in own if one not in headings), *headings[1:]]
-    return entries, sorted(dict.fromkeys([*headings, "Options"]), key=lambda one: one.startswith(LAST))
+                yield ast.unparse(node.target), (headings_above or [""])[-1], " ".join(str(text).split())
 
 
-def _usage(field: dataclasses.Field, is_switch: bool) -> str:
-    flag, kind = flag_name(field.name), str(field.type)
-    if "Positional" in kind:
-        return _choices(field.type) or field.name.upper()
-    if is_switch:
-        return flag + " {true,false}" * (field.default is True)
-    names = {"Path": "PATH", "float": "X", "int": "N"}
-    value = _choices(field.type) or next((name for word, name in names.items() if word in kind), "TEXT")
-    return f"{flag} {value}" + " ..." * ("tuple" in kind or "dict" in kind)
-
-
-def _choices(kind: Any) -> str:
-    if get_origin(kind) is Literal:
-        return "{" + ",".join(map(str, get_args(kind))) + "}"
-    return next(filter(None, map(_choices, get_args(kind))), "")
-
-
-def _default(field: dataclasses.Field) -> str:
-    value = field.default
-    if value is dataclasses.MISSING:
-        return "Required." if field.default_factory is dataclasses.MISSING else ""
-    if value is None or value is False or value == ():
-        return ""
-    return f"Default: {' '.join(value) if isinstance(value, tuple) else 'true' if value is True else value}."
+def _describe_to_tyro(field: dataclasses.Field, text: str, is_switch: bool, aliases: Mapping[str, str]) -> Any:
+    """A field for `make_dataclass`."""
+    text += "".join(f" Also --{theirs}." for theirs, ours in aliases.items() if ours == field.name)
+    kind, default = field.type, field.default
+    if is_switch and default is not True:  # `_take_switches` reads these, whatever their type tells tyro
+        kind, default = bool, False
+    is_required = default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+    is_empty = default is False or default in (None, (), dataclasses.MISSING)
+    hides_default = not is_required and (is_empty or "Default:" in text)
+    options = tyro.conf.arg(help=text, help_behavior_hint="" if hides_default else None)
+    copy = dataclasses.field(default=default, default_factory=field.default_factory)
+    return field.name, Annotated[kind, options], copy

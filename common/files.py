@@ -1,11 +1,15 @@
 """Our own files: writing them so that an interruption leaves the old content or the new, and telling them apart."""
 
 import hashlib
+import io
 import json
 import os
 import uuid
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
+
+import jsonlines
 
 from common.errors import UserError
 
@@ -39,6 +43,23 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, default=str) + "\n")
+
+
+def as_json_lines(records: Iterable[Any], convert: Callable[[Any], Any] | None = None) -> bytes:
+    """In ASCII, so that a Unicode line separator splits no line for any reader. `convert` takes what JSON cannot."""
+    buffer = io.BytesIO()
+    with jsonlines.Writer(buffer, dumps=json.JSONEncoder(default=convert).encode) as writer:
+        writer.write_all(records)
+    return buffer.getvalue()
+
+
+def write_json_lines(path: Path, records: Iterable[Any]) -> None:
+    write_bytes(path, as_json_lines(records))
+
+
+def append_json_lines(path: Path, records: Iterable[Any]) -> None:
+    with path.open("ab") as file:
+        file.write(as_json_lines(records))
 
 
 def file_fingerprint(path: Path) -> str:

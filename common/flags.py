@@ -1,4 +1,7 @@
-"""The flags that every script takes. A comment `# --- Title` starts a group in --help."""
+"""The flags that every script takes, in groups, so that a tool can call a helper with only the group that it needs.
+
+A field is a flag, and the string below it is its help. A comment `# --- Title` starts a section of --help.
+"""
 
 import importlib.util
 import math
@@ -12,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 import torch
 import tyro
 
+from common._moved import ReleasedFlagOrder
 from common.errors import UserError
 
 Precision = Literal["auto", "bf16", "fp32"]
@@ -36,33 +40,58 @@ BOOLEAN_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": Fal
 
 
 @dataclass
-class CommonFlags:
+class LoraFlags:
     # --- Model and data
     load: NeededText = UNSET
     """The starting model: a folder or a hub id."""
-    save: NeededPath = UNSET
-    """The run folder, which ends up holding the trained model."""
-    data_path: NeededPath = UNSET
-    """The training records."""
+
+    # --- LoRA
+    lora_rank: int = 0
+    """Rank of the LoRA adapters. 0: train the weights themselves."""
+    lora_alpha: float | None = None
+    """The adapters' output is scaled by alpha / rank. Default: twice the rank."""
+    lora_dropout: float = 0.0
+    """Dropout on the adapters' input."""
+
+
+@dataclass
+class ReadingFlags:
+    # --- Model and data
     data_dir: Path | None = None
     """The folder that media paths start from. Default: the records' folder."""
-    val_path: Path | None = None
-    """The validation records."""
     cache_dir: Path | None = None
     """Where scans of the data are kept. Default: ~/.cache/plainloop."""
+    num_workers: int = 8
+    """Loader processes per rank, at most one per core. 0: load in the training process."""
+    max_bad_samples: int | None = None
+    """How many samples of a file may be skipped for unreadable media. Default: 1%, or none under --check."""
 
+    # --- Before a long run
+    check: bool = False
+    """Read all the data, print what training would see and the memory it needs, and stop."""
+
+
+@dataclass
+class BatchFlags:
     # --- Batches and length
     global_batch_size: int = 8
     """Samples per optimizer step, over all ranks."""
     micro_batch_size: int | None = None
-    """Most samples in one forward pass. Changes memory, never results."""
+    """Most samples in one forward pass. It changes the memory, and the results only through dropout."""
     micro_batch_tokens: int = 8192
-    """Most tokens in one forward pass; a longer sample goes alone. Changes memory, never results."""
+    """Most tokens in one forward pass; a longer sample goes alone. Lower it to save memory."""
     train_iters: int | None = None
     """Length of the run in optimizer steps."""
     epochs: float | None = None
     """Length of the run in passes over the data. With neither flag: 1."""
+    seed: int = 1234
+    """Seeds the sample order, new weights and dropout."""
+    no_shuffle: bool = False
+    """Take the samples in the file's order."""
 
+
+@dataclass
+class OptimizerFlags:
     # --- Optimizer
     lr: float = 1e-5
     """Peak learning rate."""
@@ -76,19 +105,10 @@ class CommonFlags:
     """AdamW's weight decay."""
     clip_grad: float = 1.0
     """Largest gradient norm. 0: no clipping."""
-    seed: int = 1234
-    """Seeds the sample order, new weights and dropout."""
-    no_shuffle: bool = False
-    """Take the samples in the file's order."""
 
-    # --- LoRA
-    lora_rank: int = 0
-    """Rank of the LoRA adapters. 0: train the weights themselves."""
-    lora_alpha: float | None = None
-    """The adapters' output is scaled by alpha / rank. Default: twice the rank."""
-    lora_dropout: float = 0.0
-    """Dropout on the adapters' input."""
 
+@dataclass
+class DeviceFlags:
     # --- Devices, memory and speed
     precision: Precision = "auto"
     """Type of the computation and the frozen weights. auto: bf16 on an accelerator, fp32 on CPU."""
@@ -96,18 +116,25 @@ class CommonFlags:
     """Recompute activations in the backward pass: much less memory, about a third more time."""
     no_compile: bool = False
     """Do not compile the blocks. By default they are compiled on CUDA only."""
-    # Keyword-only, like `devices`, so that the fields of a released subclass keep their positions.
     compile: bool = field(default=False, kw_only=True)
     """Compile the blocks on any device. On a CPU this needs a C++ compiler."""
     deterministic: bool = False
     """Use deterministic kernels only."""
-    num_workers: int = 8
-    """Loader processes per rank, at most one per core. 0: load in the training process."""
-
     shard_within_node: bool = False
     """Shard over each node's devices and replicate across nodes: more memory, less network traffic."""
     collective_timeout: float = 600
     """Seconds that a device waits for its peers. Scans, downloads and saves are not held to it."""
+
+
+@dataclass
+class RunFlags:
+    # --- Model and data
+    save: NeededPath = UNSET
+    """The run folder, which ends up holding the trained model."""
+    data_path: NeededPath = UNSET
+    """The training records."""
+    val_path: Path | None = None
+    """The validation records."""
 
     # --- Checkpoints
     save_every: int = 0
@@ -117,7 +144,7 @@ class CommonFlags:
     keep_last: int = 2
     """How many of the newest checkpoints stay. 0: all."""
     save_only_model: bool = False
-    """Remove the checkpoints once the run has finished, except the best. It cannot be extended then."""
+    """Remove the checkpoints once the run has finished, except the best."""
     keep_best: str | None = None
     """Also keep the checkpoint with the best value of this validation metric, such as val_loss."""
     resume_from: Path | None = None
@@ -130,8 +157,6 @@ class CommonFlags:
     """Checkpoint and exit once the job is this old: 90s, 45m, 3.5h, 2d or H:MM:SS."""
     max_bad_steps: int = 3
     """A step that is not finite is skipped; this many in a row stop the run."""
-    max_bad_samples: int | None = None
-    """How many samples of a file may be skipped for unreadable media. Default: 1%, or none under --check."""
 
     # --- Validation and logs
     eval_every: int = 0
@@ -142,8 +167,6 @@ class CommonFlags:
     """Where metrics go besides the console and metrics.jsonl."""
 
     # --- Before a long run
-    check: bool = False
-    """Read all the data, print what training would see and the memory it needs, and stop."""
     devices: int | None = field(default=None, kw_only=True)
     """With --check: project the peak memory on so many GPUs. Default: one for each process."""
     dry_run: bool = False
@@ -153,24 +176,40 @@ class CommonFlags:
     demo: bool = False
     """Make a tiny model and a small task under --save, and train on them."""
 
-    # A rerun may change these. Paths are here because their contents are fingerprinted instead.
-    leave_results_alone: ClassVar[frozenset[str]] = frozenset(
+
+@dataclass
+class CommonFlags(LoraFlags, ReadingFlags, BatchFlags, OptimizerFlags, DeviceFlags, RunFlags, ReleasedFlagOrder):
+    """All the groups. A script's `Config` adds its own flags to these."""
+
+    # Paths are here because their contents are fingerprinted instead.
+    flags_allowed_to_change_on_resume: ClassVar[frozenset[str]] = frozenset(
         {"load", "save", "data_path", "data_dir", "val_path", "micro_batch_size", "micro_batch_tokens"}
         | {"recompute", "no_compile", "deterministic", "num_workers", "eval_every", "report_to", "check"}
         | {"shard_within_node", "collective_timeout", "save_every", "save_minutes", "keep_last", "keep_best"}
         | {"stop_after", "time_limit", "max_bad_steps", "max_bad_samples", "cache_dir", "profile"}
         | {"save_only_model", "log_every", "compile", "devices"}
     )
+    leave_results_alone: ClassVar[frozenset[str]] = flags_allowed_to_change_on_resume  # its released name
     validation_metrics: ClassVar[tuple[str, ...]] = ("val_loss",)
     flag_aliases: ClassVar[Mapping[str, str]] = {}  # the original's name for a flag, and ours
 
+    def __init_subclass__(cls) -> None:
+        """A script may set that list under either of its names."""
+        if "leave_results_alone" in vars(cls):
+            cls.flags_allowed_to_change_on_resume = cls.leave_results_alone
+        cls.leave_results_alone = cls.flags_allowed_to_change_on_resume
+
     def other_defaults(self, given: set[str]) -> dict[str, Any]:
-        """Values that the flags so far imply, such as a settings file's. Those `given` on the command line win,
-        unless this takes them out of the set."""
+        """Values that the flags so far imply, such as a settings file's.
+
+        The flags `given` on the command line keep their values, unless this method takes them out of that set.
+        """
         return {}
 
     def validate(self) -> None:
-        needed = ["save"] if self.demo else ["load", "data_path", *([] if self.check or self.dry_run else ["save"])]
+        needed = [] if self.demo else ["load", "data_path"]
+        if self.demo or not (self.check or self.dry_run):
+            needed.append("save")
         if missing := [flag_name(name) for name in needed if getattr(self, name) is None]:
             raise UserError(f"give {' and '.join(missing)}. To try the script: --demo --save runs/demo")
         if self.train_iters is not None and self.epochs is not None:
@@ -219,7 +258,8 @@ def flag_name(field: str) -> str:
 def parse_duration(text: str) -> float:
     """In seconds, which is also what a bare number means."""
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
-        return sum(int(count or 0) * SECONDS[unit] for count, unit in zip(clock.groups(), "dhms", strict=True))
+        days, hours, minutes, seconds = (int(count or 0) for count in clock.groups())
+        return days * SECONDS["d"] + hours * SECONDS["h"] + minutes * SECONDS["m"] + seconds
     if amount := re.fullmatch(r"(\d+\.?\d*) *([smhd]?)", text.lower()):
         return float(amount[1]) * SECONDS[amount[2] or "s"]
     raise UserError(f"--time-limit takes a time such as 90s, 45m, 3.5h, 2d or 3:50:00; not {text!r}.")

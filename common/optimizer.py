@@ -1,16 +1,16 @@
 """AdamW, its schedule, and gradient clipping over sharded parameters."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
-from common.distributed.sharding import local_rows, reshard
-from common.flags import CommonFlags
+from common.distributed.sharding import groups_holding_slices, local_rows, reshard
+from common.flags import OptimizerFlags
 from common.pretrained.new_tokens import NEW_ROWS
 
 
@@ -31,17 +31,19 @@ def build_optimizer(
 
     reshard(model)  # after a validation, the root still shows its gathered parameters
     trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-    groups = [
-        {"params": own, "part": part, "peak_lr": rate, "weight_decay": decay}
-        for part, rate in rates.items()
-        for decay in dict.fromkeys([weight_decay, 0.0])
-        if (own := [p for name, p in trained if (part_of(name), decay_of(name, p)) == (part, decay)])
-    ]
+    parameters = defaultdict(list)
+    for name, parameter in trained:
+        parameters[part_of(name), decay_of(name, parameter)].append(parameter)
+    groups = []
+    for part, rate in rates.items():
+        for decay in (weight_decay, 0.0):
+            if own := parameters.pop((part, decay), None):
+                groups.append({"params": own, "part": part, "peak_lr": rate, "weight_decay": decay})
     fused = trained[0][1].device.type != "npu"  # torch_npu does not promise its fused kernel for sharded tensors
     return torch.optim.AdamW(groups, betas=(0.9, 0.999), eps=1e-8, weight_decay=weight_decay, fused=fused)
 
 
-def rate_factor(cfg: CommonFlags, step: int, total_steps: int) -> float:
+def rate_factor(cfg: OptimizerFlags, step: int, total_steps: int) -> float:
     """The share of the peak rate that a step uses; steps count from 1."""
     done, warmup = step - 1, math.floor(cfg.warmup_ratio * total_steps)
     if done < warmup:
@@ -60,9 +62,11 @@ def set_rates(optimizer: torch.optim.Optimizer, factor: float) -> dict[str, floa
         group.setdefault("part", f"group_{number}")
         group["lr"] = group.setdefault("peak_lr", group["lr"]) * factor
     first, *others = optimizer.param_groups
-    return {"lr": first["lr"]} | {
-        f"lr/{group['part']}": group["lr"] for group in others if group["part"] != first["part"]
-    }
+    rates = {"lr": first["lr"]}
+    for group in others:
+        if group["part"] != first["part"]:
+            rates[f"lr/{group['part']}"] = group["lr"]
+    return rates
 
 
 @dataclass(frozen=True)
@@ -85,19 +89,25 @@ class GradientNorms:
 
 @torch.no_grad()
 def clip_gradients(model: nn.Module, max_norm: float) -> GradientNorms:
-    """Scale the gradients down to a total norm of `max_norm` (0: leave them). A collective."""
-    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    gradients = []
-    for parameter in trained.values():
-        if parameter.grad is None:  # a tower in a step without pictures: its moments still decay
-            parameter.grad = torch.zeros_like(parameter)
-        gradients.append(local_rows(parameter.grad)[0])
-    squares = torch.stack(_norms(gradients)).square()
-    if isinstance(parameter, DTensor):
-        dist.all_reduce(squares, group=parameter.device_mesh.get_group("shard"))
-    norms = GradientNorms(dict(zip(trained, squares.tolist(), strict=True)))
+    """Scale the gradients down to a total norm of `max_norm` (0: leave them). Every rank must call this."""
+    slices: dict[str, Tensor] = {}
+    names_by_groups = defaultdict(list)  # gradients that are sharded alike share their all-reduce
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            if parameter.grad is None:  # a tower in a step without pictures: its moments still decay
+                parameter.grad = torch.zeros_like(parameter)
+            slices[name], _ = local_rows(parameter.grad)
+            names_by_groups[groups_holding_slices(parameter.grad)].append(name)
+
+    squares: dict[str, float] = {}
+    for groups, names in names_by_groups.items():
+        sums_of_squares = torch.stack(_norms([slices[name] for name in names])).square()  # (gradients,)
+        for group in groups:
+            dist.all_reduce(sums_of_squares, group=group)
+        squares.update(zip(names, sums_of_squares.tolist(), strict=True))
+    norms = GradientNorms(squares)
     if 0 < max_norm < norms.total:
-        torch._foreach_mul_(gradients, max_norm / (norms.total + 1e-6))
+        torch._foreach_mul_(list(slices.values()), max_norm / (norms.total + 1e-6))
     return norms
 
 

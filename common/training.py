@@ -1,18 +1,21 @@
 """What a script calls around its loop, in this order:
 
-with start_job(Config, __doc__) as (cfg, world):           # the flags, and the process group
+with start_job(Config, __doc__) as (cfg, world):           # reads the flags, and joins the other ranks
+    start = ...                                            # a `StartingModel`, which has no weights yet
+    start.check(rates)                                     # do the weight files fit it, and what trains?
     report_check(...)                                      # under --check, instead of all that follows
-    run = start_run(...)                                   # the run folder, and the step to go on from
-    load_sharded(...)                                      # the weights
+    run = start_run(start, data)                           # opens the run folder, and finds the step to go on from
+    start.load_sharded()                                   # reads the weights
     with training_loop(run, model, optimizer) as loop:     # restores the last checkpoint
-        for step, micro_batches in loop.timed(batches):
+        for step, micro_batches in loop.batches(data):
             ...                                            # see `Loop`
-    export_model(...)
+    start.export(run)
     run.finish()
 
 Every rank must make each of these calls, or the others wait for it forever.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -26,7 +29,7 @@ from common.checkpointing.free_space import check_disk
 from common.checkpointing.rescue import ValidationRescue
 from common.checkpointing.run import Run, checked_save_folder, open_run
 from common.command_line import parse_flags
-from common.data.loader import Samples
+from common.data.loader import Packable, training_batches
 from common.distributed.job import errors_end_the_job
 from common.distributed.sharding import distribute
 from common.distributed.stopping import StopRequests
@@ -35,7 +38,7 @@ from common.distributed.world import World, join_world
 from common.flags import CommonFlags
 from common.pretrained.lora import initialise_lora
 from common.pretrained.model_folder import Weights
-from common.pretrained.weights import Layout, load_weights
+from common.pretrained.weights import Layout, load_weights, match_layout
 from common.reporting import memory
 from common.reporting.dry_run import report_rehearsal
 from common.reporting.metrics import Metrics
@@ -45,6 +48,7 @@ from common.reporting.summaries import ShownSamples, describe_plan, describe_tra
 
 Flags = TypeVar("Flags", bound=CommonFlags)
 Step = TypeVar("Step")
+Batch = TypeVar("Batch")
 
 
 @contextmanager
@@ -58,15 +62,45 @@ def start_job(
             yield flags, world
 
 
-def report_parts(world: World, model: Any, rates: Mapping[str, float]) -> None:
-    """Print each part's size, and its peak rate or that it is frozen. `model.part_of` gives a parameter's part."""
-    world.print(describe_training(model, model.part_of, rates))
+class StartingModel(ABC):
+    """A recipe's model with the files that it starts from. Making one reads no weights."""
+
+    model: Any  # the root module, with `blocks`, `part_of`, `stored_as` and `count_flops`
+    weights: Weights
+    layout: Layout  # where each parameter lies in those files; known once they are loaded
+
+    def __init__(self, cfg: CommonFlags, world: World) -> None:
+        self.cfg: Any = cfg
+        self.world = world
+
+    @abstractmethod
+    def fingerprints(self) -> dict[str, str]:
+        """Of the model's files, by name. A resume is refused if one has changed."""
+
+    @abstractmethod
+    def write_export(self, trained: TrainedWeights, run: Run) -> None:
+        """Runs on rank 0 only, which gets each trained parameter in turn, gathered whole."""
+
+    def check(self, rates: Mapping[str, float]) -> None:
+        """Refuse weight files that do not fit the model. Print each part's size, and its rate or that it is frozen."""
+        match_layout(self.model, self.weights, self.model.stored_as)
+        self.world.print(describe_training(self.model, self.model.part_of, rates))
+
+    def load_sharded(self) -> None:
+        """Compile and shard the model, then let each rank read only its own slices of the weights."""
+        self.layout = match_layout(self.model, self.weights, self.model.stored_as)
+        tune_blocks(tuned_modules(self.model), self.cfg, self.world.device)
+        distribute(self.model, self.model.blocks, self.cfg, self.world)
+        load_weights(self.model, self.weights, self.layout)
+        initialise_lora(self.model, self.cfg.seed)
+
+    def export(self, run: Run) -> None:
+        export_on_main(self.model, self.world, lambda trained: self.write_export(trained, run))
+        self.world.print(f"The trained model is in {run.folder}")
 
 
 def report_check(
-    cfg: CommonFlags,
-    world: World,
-    model: nn.Module,
+    start: StartingModel,
     data: ShownSamples,
     heaviest_batches: Sequence[Any],
     loss_of: Callable[[Any], Tensor],
@@ -77,32 +111,17 @@ def report_check(
 
     `reference` is a frozen model held beside this one, and `cache_bytes` is what decoding needs besides the weights.
     """
-    world.print(describe_plan(cfg, model, data, world))
-    memory.report_peak(cfg, world, model, heaviest_batches, loss_of, reference, cache_bytes)
+    start.world.print(describe_plan(start.cfg, start.model, data, start.world))
+    memory.report_peak(start.cfg, start.world, start.model, heaviest_batches, loss_of, reference, cache_bytes)
 
 
-def start_run(
-    cfg: CommonFlags, world: World, model: nn.Module, weights: Weights, data: Samples, fingerprints: Mapping[str, str]
-) -> Run | None:
-    """Open the run folder. None if no work is left in it. A resume is refused if a fingerprint has changed."""
-    run = open_run(cfg, world, data, fingerprints)
+def start_run(start: StartingModel, data: Any) -> Run | None:
+    """Open the run folder. None if no work is left in it. A resume is refused if the model or the data has changed."""
+    fingerprints = start.world.on_main(lambda: start.fingerprints() | data.fingerprints())
+    run = open_run(start.cfg, start.world, data, fingerprints)
     if run is not None:
-        check_disk(run, model, weights)
+        check_disk(run, start.model, start.weights)
     return run
-
-
-def load_sharded(model: Any, weights: Weights, layout: Layout, cfg: CommonFlags, world: World) -> None:
-    """Compile and shard a model that has no weights yet, then let each rank read only its own slices."""
-    tune_blocks(tuned_modules(model), cfg, world.device)
-    distribute(model, model.blocks, cfg, world)
-    load_weights(model, weights, layout)
-    initialise_lora(model, cfg.seed)
-
-
-def export_model(run: Run, model: nn.Module, write: Callable[[TrainedWeights], None]) -> None:
-    """Rank 0 calls `write` with each trained parameter in turn, gathered whole."""
-    export_on_main(model, run.world, write)
-    run.world.print(f"The trained model is in {run.folder}")
 
 
 class Loop:
@@ -132,6 +151,10 @@ class Loop:
         """Whether there is a model to export: the run was neither stopped early nor a --dry-run."""
         return not (self.stop_reason or self.run.cfg.dry_run)
 
+    def batches(self, data: Packable[Batch]) -> Iterator[tuple[int, list[Batch]]]:
+        """Each step still to do, with this rank's micro-batches. Every rank gets the same number of them."""
+        return self.timed(training_batches(data, self.run.order, self.run.steps, self.run.cfg, self.run.world))
+
     def timed(self, steps: Iterable[Step]) -> Iterator[Step]:
         """Yields what `steps` does, until the run is asked to stop. A step's time starts with fetching its data."""
         for step in profiled(self.timer.watch(steps), self.run):
@@ -146,8 +169,12 @@ class Loop:
         self._why_skipped = self.run.bad_steps.inspect(step, loss, grad_norm, targets)
         return not self._why_skipped
 
-    def log(self, step: int, row: Mapping[str, Any], tokens: int, flops: float) -> None:
-        """Write the step's metrics with its speed. `tokens` and `flops` are this rank's own, and are summed here."""
+    def log(self, step: int, row: Mapping[str, Any], micro_batches: Sequence[Any], tokens: int | None = None) -> None:
+        """Write the step's metrics with its speed. `tokens` is this rank's count, if not that of its micro-batches."""
+        model: Any = self.checkpoints.model
+        flops = sum(model.count_flops(batch) for batch in micro_batches)
+        if tokens is None:
+            tokens = sum(sum(batch.lengths) for batch in micro_batches)
         self.last_step = step
         measured = self.timer.measure(tokens, flops) | self.checkpoints.take_metrics()
         measured["bad_samples"] = len(self.run.data.bad.problems)

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import jsonlines
 import numpy as np
 import torch
 import tyro
@@ -51,10 +52,10 @@ def write_data(cfg: Config) -> list[tuple[Path, int]]:
         scan = Image.fromarray((255 - digits.images[index] * 255 / 16).astype(np.uint8))
         scan.resize((128, 128), Image.Resampling.BICUBIC).save(path)
         labelled.append((path, int(digits.target[index])))
-    with (cfg.save / "train.jsonl").open("w") as file:
+    with jsonlines.open(cfg.save / "train.jsonl", "w") as file:
         for path, digit in labelled[cfg.held_out_pictures :]:
             messages = [{"role": "user", "content": f"<image>{QUESTION}"}, {"role": "assistant", "content": str(digit)}]
-            file.write(json.dumps({"messages": messages, "images": [f"images/{path.name}"]}) + "\n")
+            file.write({"messages": messages, "images": [f"images/{path.name}"]})
     return labelled[: cfg.held_out_pictures]
 
 

@@ -19,6 +19,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import jsonlines
 import tyro
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,7 +65,8 @@ def read_senses(folder: Path) -> list[list[Sense]]:
 
 def write_files(training: list[list[Sense]], held_out: list[list[Sense]], folder: Path) -> None:
     def write(name: str, records: list[Any]) -> None:
-        (folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))
+        with jsonlines.open(folder / name, "w") as file:
+            file.write_all(records)
 
     def turn(question: str, answer: str, **links: Any) -> list[Any]:
         return [{"role": "user", "content": question}, {"role": "assistant", "content": answer, **links}]

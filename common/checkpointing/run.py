@@ -128,7 +128,7 @@ def settle_batch_size(cfg: CommonFlags, per_rank: int, world: World) -> None:
             flags = open_checkpoint(cfg.resume_from).state["run"]["flags"]
         return flags["global_batch_size"] if flags else None
 
-    ranks = cfg.devices or world.size
+    ranks = world.as_planned(cfg.devices).data_size
     cfg.global_batch_size = world.on_main(earlier_size) or per_rank * ranks
     if cfg.global_batch_size != per_rank * ranks:
         world.print(f"note: the global batch stays {cfg.global_batch_size}, as at the run's first start.")
@@ -139,7 +139,8 @@ def open_run(cfg: CommonFlags, world: World, data: Samples, fingerprints: Mappin
     fingerprints = {**fingerprints, "number of samples that fit": str(len(data.lengths))}
     record = world.on_main(lambda: describe_run(cfg, fingerprints))
     world.on_main(lambda: lock_folder(cfg.save))
-    if world.on_main(lambda: has_finished(cfg.save, record, cfg.leave_results_alone, flag_defaults(cfg))):
+    free_flags = cfg.flags_allowed_to_change_on_resume | cfg.leave_results_alone
+    if world.on_main(lambda: has_finished(cfg.save, record, free_flags, flag_defaults(cfg))):
         world.print(f"The run in {cfg.save} has already finished. Nothing was changed.")
         return None
     require_shared(cfg.save, world)
@@ -195,8 +196,9 @@ def _branch_point(cfg: CommonFlags, fingerprints: Mapping[str, str]) -> Checkpoi
 def _warn_of_idle_ranks(cfg: CommonFlags, world: World, data: Samples) -> None:
     samples = min(cfg.global_batch_size, len(data.lengths))
     tokens_per_rank = samples * sum(data.lengths) / len(data.lengths) / world.size
-    if samples < world.size:
-        world.print(f"warning: {world.size - samples} of {world.size} ranks may sit idle. Raise --global-batch-size.")
+    if samples < world.data_size:
+        idle = (world.data_size - samples) * world.ranks_sharing_samples
+        world.print(f"warning: {idle} of {world.size} ranks may sit idle. Raise --global-batch-size.")
     elif world.size > 1 and world.device.type != "cpu" and tokens_per_rank < TOKENS_TO_HIDE_COMMUNICATION:
         world.print(
             f"warning: with {tokens_per_rank:.0f} tokens a rank in each step, devices will mostly wait for "

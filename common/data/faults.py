@@ -6,7 +6,7 @@ from typing import Any
 
 from common.distributed.world import World
 from common.errors import BadData, UserError, group_problems, list_problems
-from common.flags import CommonFlags
+from common.flags import ReadingFlags, RunFlags
 
 
 class TooManyBadSamples(BadData):
@@ -16,7 +16,7 @@ class TooManyBadSamples(BadData):
 class BadSamples:
     """A file's samples whose media cannot be read. They keep their place in the order, and are left out."""
 
-    def __init__(self, samples: int, cfg: CommonFlags) -> None:
+    def __init__(self, samples: int, cfg: ReadingFlags) -> None:
         by_default = 0 if cfg.check else math.ceil(samples / 100)
         self.budget = by_default if cfg.max_bad_samples is None else cfg.max_bad_samples
         self.problems: dict[int, str] = {}
@@ -39,7 +39,7 @@ class BadSamples:
 class BadSteps:
     """Decides from global numbers whether a step may change the weights, so all ranks decide alike."""
 
-    def __init__(self, cfg: CommonFlags, samples_of_step: Callable[[int], list[str]], world: World) -> None:
+    def __init__(self, cfg: RunFlags, samples_of_step: Callable[[int], list[str]], world: World) -> None:
         self.budget, self.samples_of_step, self.world = cfg.max_bad_steps, samples_of_step, world
         self.in_a_row = self.last_step = 0
 

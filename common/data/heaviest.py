@@ -19,11 +19,11 @@ def heaviest_batches(
     """The pass with the most tokens on --devices ranks; and the one whose samples have the most of `also_by`."""
     order = make_order(cfg, len(data.lengths))
     most_steps = max(order.steps_per_epoch, MOST_SAMPLES_PLANNED // cfg.global_batch_size)
-    passes = []
+    data_ranks, passes = world.as_planned(cfg.devices).data_size, []
     for step in range(1, min(count_steps(cfg, order), most_steps) + 1):
         samples = order.of_step(step)
         lengths = [data.lengths[sample] for sample in samples]
-        for shares in plan_passes(lengths, cfg.devices or world.size, cfg.micro_batch_tokens, cfg.micro_batch_size):
+        for shares in plan_passes(lengths, data_ranks, cfg.micro_batch_tokens, cfg.micro_batch_size):
             passes += [tuple(samples[index] for index in share) for share in shares]
 
     def heaviest_by(sizes: Sequence[int]) -> tuple[int, ...]:

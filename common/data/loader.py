@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from common.data.faults import BadSamples
 from common.data.order import SampleOrder
@@ -52,13 +53,14 @@ def training_batches(
 ) -> Iterator[tuple[int, list[Batch]]]:
     """Each step with its micro-batches. Every rank gets the same number of them."""
     micro_batches, problems = [], {}
-    for one_pass, batch, found in _load(data, ((step, order.of_step(step)) for step in steps), cfg, world):
+    samples_by_step = ((step, order.of_step(step)) for step in steps)
+    for one_pass, batch, found in _load(data, samples_by_step, cfg, world):
         micro_batches.append(batch)
         problems.update(found)
         if one_pass.ends_step:
             _share(problems, data, world)
             # Dropout then owes nothing to earlier steps, so a resumed run draws the same.
-            torch.manual_seed(hash((cfg.seed, one_pass.step, world.rank)))
+            torch.manual_seed(hash((cfg.seed, one_pass.step, world.data_rank)))
             yield one_pass.step, micro_batches
             micro_batches, problems = [], {}
 
@@ -71,21 +73,17 @@ def validation_batches(data: Packable[Batch], cfg: CommonFlags, world: World) ->
 
 
 def to_device(value: Tensors, device: torch.device) -> Tensors:
-    """Move the tensors in a batch (a named tuple, perhaps with dicts) without waiting for the copies."""
-    moved: Any = value
-    if isinstance(value, torch.Tensor):
-        moved = value.to(device, non_blocking=True)
-    elif isinstance(value, dict):
-        moved = {key: to_device(item, device) for key, item in value.items()}
-    elif isinstance(value, tuple) and hasattr(value, "_fields"):
-        moved = type(value)(*(to_device(item, device) for item in value))
-    return moved
+    """Move every tensor in a batch, without waiting for the copies."""
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), value)
 
 
 def _share(problems: dict[int, str], data: Samples, world: World) -> None:
-    """A collective on the host, so it is also where ranks wait for a peer's slow disk without timing out."""
+    """Every rank calls this. It runs on the host, so ranks wait here for a peer's slow disk without timing out."""
     if world.sum(len(problems)):
-        data.bad.add({sample: text for found in world.gather(problems) for sample, text in found.items()}, world)
+        on_all_ranks: dict[int, str] = {}
+        for found in world.gather(problems):
+            on_all_ranks |= found
+        data.bad.add(on_all_ranks, world)
 
 
 def _load(
@@ -94,9 +92,9 @@ def _load(
     def passes() -> Iterator[_Pass]:
         for step, samples in steps:
             lengths = [data.lengths[sample] for sample in samples]
-            plan = plan_passes(lengths, world.size, cfg.micro_batch_tokens, cfg.micro_batch_size)
+            plan = plan_passes(lengths, world.data_size, cfg.micro_batch_tokens, cfg.micro_batch_size)
             for number, shares in enumerate(plan, 1):
-                mine = [samples[index] for index in shares[world.rank]]
+                mine = [samples[index] for index in shares[world.data_rank]]
                 everyones = [samples[index] for share in shares for index in share]
                 yield _Pass(step, mine, everyones, ends_step=number == len(plan))
 

@@ -5,7 +5,7 @@ from bisect import bisect_left
 
 import numpy as np
 
-from common.flags import CommonFlags
+from common.flags import BatchFlags
 
 
 class SampleOrder:
@@ -47,11 +47,11 @@ class SampleOrder:
         )
 
 
-def make_order(cfg: CommonFlags, samples: int, start: tuple[int, int] = (0, 0)) -> SampleOrder:
+def make_order(cfg: BatchFlags, samples: int, start: tuple[int, int] = (0, 0)) -> SampleOrder:
     return SampleOrder(samples, cfg.global_batch_size, cfg.seed, not cfg.no_shuffle, start)
 
 
-def count_steps(cfg: CommonFlags, order: SampleOrder) -> int:
+def count_steps(cfg: BatchFlags, order: SampleOrder) -> int:
     if cfg.train_iters is not None:
         return cfg.train_iters
     return order.first_step_to_take(max(1, math.ceil(round((cfg.epochs or 1) * order.samples, 6))))

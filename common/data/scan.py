@@ -15,7 +15,7 @@ from common.distributed.progress import progress
 from common.distributed.world import World
 from common.errors import UserError
 from common.files import digest, file_fingerprint, file_stamp, write_text
-from common.flags import CommonFlags
+from common.flags import ReadingFlags
 
 RECORDS_PER_PIECE = 256
 # What the recipes' readers are built on, as patterns from the project's root.
@@ -32,7 +32,7 @@ def scan(
     count: int,
     measure: Callable[[int], Any],
     key: Any,
-    cfg: CommonFlags,
+    cfg: ReadingFlags,
     world: World,
     media_of: Callable[[int], Iterable[Path]] = lambda record: (),
     thorough: bool = False,
@@ -92,7 +92,7 @@ def code_fingerprint(recipe_file: str) -> str:
     return digest([version("transformers"), *map(file_fingerprint, files)])
 
 
-def cache_root(cfg: CommonFlags) -> Path:
+def cache_root(cfg: ReadingFlags) -> Path:
     return cfg.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "plainloop"
 
 

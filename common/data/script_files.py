@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from common.files import digest, file_fingerprint
-from common.flags import CommonFlags
+from common.flags import CommonFlags, ReadingFlags
 
 PROJECT = Path(__file__).resolve().parents[2]
 PACKAGES = ("common", "recipes")
@@ -15,15 +15,16 @@ PACKAGES = ("common", "recipes")
 named_by_flags: list[Path] = []  # code that was run without an import, such as a --reward file
 
 
-def script_fingerprint(cfg: CommonFlags) -> str:
+def script_fingerprint(cfg: ReadingFlags) -> str:
     """For a scan's key, since a script can replace any part of a reader."""
     script = Path(sys.argv[0]).resolve()
     if script.suffix != ".py" or not script.is_file():
         return ""
     key: list[Any] = sorted(map(file_fingerprint, _with_its_own_imports(script)))
     if not _is_ours(script):  # the reader may then depend on any flag that the copy declares
-        common = {field.name for field in dataclasses.fields(CommonFlags)} | cfg.leave_results_alone
-        key.append({name: value for name, value in vars(cfg).items() if name not in common})
+        left_out = {field.name for field in dataclasses.fields(CommonFlags)}
+        left_out |= getattr(cfg, "flags_allowed_to_change_on_resume", set())
+        key.append({name: value for name, value in vars(cfg).items() if name not in left_out})
     return digest(key)
 
 

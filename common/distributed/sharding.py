@@ -1,5 +1,6 @@
 """From a model without storage to one that is sharded and ready for its weights."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,7 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from common.distributed.single_process import WorkingWeights
 from common.distributed.world import World
 from common.errors import UserError
-from common.flags import CommonFlags, compute_dtype
+from common.flags import DeviceFlags, compute_dtype
 
 
 @contextmanager
@@ -51,7 +52,7 @@ def allocate(model: nn.Module, device: torch.device) -> None:
         model.get_buffer(name).copy_(value)
 
 
-def distribute(model: nn.Module, blocks: Iterable[nn.Module], cfg: CommonFlags, world: World) -> None:
+def distribute(model: nn.Module, blocks: Iterable[nn.Module], cfg: DeviceFlags, world: World) -> None:
     """`shard` over several ranks. One process alone has nothing to gather, and is faster without FSDP."""
     if world.size > 1:
         shard(model, blocks, cfg, world)
@@ -62,7 +63,7 @@ def distribute(model: nn.Module, blocks: Iterable[nn.Module], cfg: CommonFlags, 
     vars(model)["working_weights"] = WorkingWeights(model, _device_mesh(world, shard_within_node=False), dtype)
 
 
-def shard(model: nn.Module, blocks: Iterable[nn.Module], cfg: CommonFlags, world: World) -> None:
+def shard(model: nn.Module, blocks: Iterable[nn.Module], cfg: DeviceFlags, world: World) -> None:
     """Shard each block, then the root, and allocate this rank's slices. Gradients are summed over ranks."""
     dtype = compute_dtype(cfg.precision, world.device)
     set_storage_dtypes(model, dtype)
@@ -165,7 +166,20 @@ def local_rows(parameter: Tensor) -> tuple[Tensor, int]:
     """This rank's slice of a parameter or gradient, and the row of the whole at which it starts."""
     if not isinstance(parameter, DTensor):
         return parameter.detach(), 0
-    mesh = parameter.device_mesh
-    rows_per_rank = -(-len(parameter) // mesh.size(mesh.ndim - 1))  # as torch.chunk cuts
+    mesh, rows, first_row = parameter.device_mesh, len(parameter), 0
+    for mesh_dim, placement in enumerate(parameter.placements):
+        if placement.is_shard(0):
+            rows_per_rank = math.ceil(rows / mesh.size(mesh_dim))  # as torch.chunk cuts
+            rows_before = rows_per_rank * mesh.get_local_rank(mesh_dim)
+            first_row += rows_before
+            rows = max(0, min(rows_per_rank, rows - rows_before))
     with torch.no_grad():
-        return parameter.to_local().detach(), rows_per_rank * mesh.get_local_rank("shard")
+        return parameter.to_local().detach(), first_row
+
+
+def groups_holding_slices(tensor: Tensor) -> tuple[dist.ProcessGroup, ...]:
+    """A sum over the whole tensor is the sum over this rank's slice, added up over each of these groups in turn."""
+    if not isinstance(tensor, DTensor):
+        return ()
+    sharded_dims = [mesh_dim for mesh_dim, placement in enumerate(tensor.placements) if not placement.is_replicate()]
+    return tuple(tensor.device_mesh.get_group(mesh_dim) for mesh_dim in sharded_dims)

@@ -6,7 +6,7 @@ from types import FrameType
 
 from common.distributed.job import launcher_has_gone, stop_file_exists
 from common.distributed.world import World
-from common.flags import CommonFlags, parse_duration
+from common.flags import RunFlags, parse_duration
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 STARTED = time.monotonic()
@@ -19,7 +19,7 @@ class Interruption(str):
 class StopRequests:
     """From its making on, a signal only leaves a note. A second Ctrl-C ends the process at once."""
 
-    def __init__(self, cfg: CommonFlags, total_steps: int, world: World) -> None:
+    def __init__(self, cfg: RunFlags, total_steps: int, world: World) -> None:
         self.world = world
         self.deadline = STARTED + parse_duration(cfg.time_limit) if cfg.time_limit else float("inf")
         self.last_step = cfg.stop_after if cfg.stop_after and cfg.stop_after < total_steps else None

@@ -14,10 +14,10 @@ from common.distributed.compiling import (
     keep_compile_caches_on_the_node as keep_compile_caches_on_the_node,  # a released name
 )
 from common.distributed.cpu_products import lacks_bf16_instructions, multiply_in_float32
-from common.flags import CommonFlags, compute_dtype
+from common.flags import DeviceFlags, compute_dtype
 
 
-def tune_blocks(blocks: Iterable[nn.Module], cfg: CommonFlags, device: torch.device) -> None:
+def tune_blocks(blocks: Iterable[nn.Module], cfg: DeviceFlags, device: torch.device) -> None:
     """Apply --recompute, --compile, --no-compile and --deterministic.
 
     Only `forward` is replaced, so parameters keep their names and FSDP's hooks stay outside the graph.
@@ -43,5 +43,5 @@ def tuned_modules(model: Any) -> list[nn.Module]:
     return [*model.blocks, *([model.target_log_probs] if hasattr(model, "target_log_probs") else [])]
 
 
-def should_compile(cfg: CommonFlags, device: torch.device) -> bool:
+def should_compile(cfg: DeviceFlags, device: torch.device) -> bool:
     return cfg.compile or (device.type == "cuda" and not cfg.no_compile)

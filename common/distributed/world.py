@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -25,7 +25,7 @@ HOST_TIMEOUT = timedelta(hours=6)
 
 @dataclass(frozen=True)
 class World:
-    """Every method but `print` is a collective: all ranks must call it, in the same order."""
+    """Every rank must call `barrier`, `sum`, `gather` and `on_main`, in the same order, or the others hang."""
 
     rank: int
     size: int
@@ -34,6 +34,20 @@ class World:
     device: torch.device
     device_timeout: timedelta
     host_group: dist.ProcessGroup  # gloo, so that exchanging Python values never stalls the device
+    ranks_sharing_samples: int = 1  # neighbouring ranks that are dealt the same samples, to split the work on them
+
+    @property
+    def data_rank(self) -> int:
+        """Samples are dealt to data ranks, not to ranks."""
+        return self.rank // self.ranks_sharing_samples
+
+    @property
+    def data_size(self) -> int:
+        return self.size // self.ranks_sharing_samples
+
+    def as_planned(self, devices: int | None) -> "World":
+        """Rank 0 of a job on --devices GPUs, for --check to plan with. It must not communicate."""
+        return replace(self, rank=0, size=devices or self.size)
 
     @property
     def is_main(self) -> bool:

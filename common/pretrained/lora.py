@@ -11,11 +11,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from common.distributed.sharding import fill_rows, local_rows
-from common.flags import CommonFlags
+from common.flags import LoraFlags
 from common.pretrained.new_tokens import NEW_ROWS
 
 
-def add_lora(model: nn.Module, targets: list[str], cfg: CommonFlags, use_rslora: bool = False) -> None:
+def add_lora(model: nn.Module, targets: list[str], cfg: LoraFlags, use_rslora: bool = False) -> None:
     """Wrap the named linear layers. Afterwards only their adapters require gradients."""
     from peft import LoraConfig, inject_adapter_in_model  # takes seconds to import
 
@@ -32,9 +32,9 @@ def add_lora(model: nn.Module, targets: list[str], cfg: CommonFlags, use_rslora:
     config.base_model_name_or_path = cfg.load
 
 
-def lora_flags(recorded: Mapping[str, Any]) -> CommonFlags:
+def lora_flags(recorded: Mapping[str, Any]) -> LoraFlags:
     """What `add_lora` needs, from a run's recorded flags."""
-    return CommonFlags(**{name: recorded[name] for name in ("load", "lora_rank", "lora_alpha", "lora_dropout")})
+    return LoraFlags(**{name: recorded[name] for name in ("load", "lora_rank", "lora_alpha", "lora_dropout")})
 
 
 def is_lora_weight(name: str) -> bool:

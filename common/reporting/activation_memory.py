@@ -16,13 +16,13 @@ from torch._dynamo.backends.common import aot_autograd
 from common.data.loader import to_device
 from common.distributed.compiling import RecomputeCheapOperations, configure_compiler
 from common.distributed.tuning import tune_blocks, tuned_modules
-from common.flags import CommonFlags, compute_dtype
+from common.flags import DeviceFlags, compute_dtype
 from common.reporting.byte_counting import NewTensorBytes, counting_compiler
 
 META, GPU = torch.device("meta"), torch.device("cuda")
 
 
-def move_to_meta(model: nn.Module, cfg: CommonFlags) -> None:
+def move_to_meta(model: nn.Module, cfg: DeviceFlags) -> None:
     """Give a model without weights the types that its layers see during a pass on a GPU."""
     model.to(META)
     for parameter in model.parameters():
@@ -30,7 +30,7 @@ def move_to_meta(model: nn.Module, cfg: CommonFlags) -> None:
 
 
 def activation_bytes(
-    model: nn.Module, cfg: CommonFlags, batches: Iterable[Any], loss_of: Callable[[Any], Tensor]
+    model: nn.Module, cfg: DeviceFlags, batches: Iterable[Any], loss_of: Callable[[Any], Tensor]
 ) -> int:
     """The peak over the batches. Weights' gradients do not pile up. The model cannot be trained afterwards."""
     from torch._inductor.decomposition import select_decomp_table  # slow to import, and training on a CPU needs none

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from common.distributed.world import World
-from common.flags import CommonFlags, compute_dtype
+from common.flags import CommonFlags, DeviceFlags, compute_dtype
 from common.reporting.activation_memory import GPU, activation_bytes
 from common.reporting.summaries import BYTES_PER_TRAINED_WEIGHT
 
@@ -56,7 +56,7 @@ def report_peak(
 
 
 def project_peak(
-    cfg: CommonFlags,
+    cfg: DeviceFlags,
     devices: int,
     model: nn.Module,
     activations: int,

@@ -18,7 +18,7 @@ from common.distributed import fallbacks
 from common.distributed.job import on_failure
 from common.distributed.progress import is_terminal, say
 from common.distributed.world import World
-from common.files import write_text
+from common.files import append_json_lines, write_json_lines
 from common.flags import CommonFlags
 
 # A key's ending gives its format, so that a copied script's `my_loss` shows too. Keys with a slash stay in the file.
@@ -66,7 +66,7 @@ class Metrics:
         if not self.is_main:
             return
         kept = [row for row in read_metrics(folder) if row["step"] < steps.start]
-        write_text(folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in kept))
+        write_json_lines(folder / "metrics.jsonl", kept)
         if is_terminal(sys.stdout) and steps:
             self.log_every = max(self.log_every, self.total_steps // LINES_ON_A_TERMINAL)
             options: Any = {"file": sys.stdout, "dynamic_ncols": True, "leave": False, "miniters": 1}
@@ -87,8 +87,7 @@ class Metrics:
             return
         numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}
         not_json = {key: None for key, value in numbers.items() if not math.isfinite(value)}
-        with (self.folder / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps({"step": step, **values, **not_json}) + "\n")
+        append_json_lines(self.folder / "metrics.jsonl", [{"step": step, **values, **not_json}])
         self._record_fallbacks()
         self._show(step, numbers)
         if self.tensorboard:

@@ -5,12 +5,13 @@ from functools import partial
 from itertools import groupby
 from pathlib import Path
 
+from common.checkpointing import DATA
 from common.data.faults import BadSamples
 from common.data.records import IndexedRecords
 from common.data.scan import code_fingerprint, scan
 from common.distributed.world import World
 from common.errors import all_problems_at_once, bad_records
-from common.flags import CommonFlags
+from common.flags import CommonFlags, ReadingFlags
 from common.reporting.summaries import describe_lengths
 from recipes.anole.rows import Batch, Row, RowMaker
 
@@ -18,7 +19,7 @@ from recipes.anole.rows import Batch, Row, RowMaker
 class TokenData:
     """Making one is a collective: the ranks share the scan. Only offsets and lengths stay in memory."""
 
-    def __init__(self, path: Path, maker: RowMaker, cfg: CommonFlags, world: World) -> None:
+    def __init__(self, path: Path, maker: RowMaker, cfg: ReadingFlags, world: World) -> None:
         self.path, self.maker, self.records = path, maker, IndexedRecords(path, world)
         self.fingerprint, v = self.records.fingerprint, maker.vocabulary
         key = [self.fingerprint, code_fingerprint(__file__)]
@@ -28,6 +29,9 @@ class TokenData:
             raise bad_records(problems, self.place, len(self.records))
         self.lengths = array("i", measured)
         self.bad = BadSamples(len(measured), cfg)  # stays empty: token files name no media
+
+    def fingerprints(self) -> dict[str, str]:
+        return {DATA: self.fingerprint}
 
     def place(self, sample: int) -> str:
         return self.records.place(sample)

@@ -1,6 +1,5 @@
 """--demo: train a tiny VQGAN on generated shapes; a tiny random Chameleon then learns to draw them."""
 
-import json
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from transformers import ChameleonVQVAEConfig
 from common.checkpointing.run_folder import make_demo_folder
 from common.distributed.progress import progress
 from common.distributed.world import pick_device
-from common.files import write_json
+from common.files import write_json, write_json_lines
 from common.flags import CommonFlags
 from common.reporting.summaries import tool_command
 from recipes.anole import shapes
@@ -82,15 +81,15 @@ def _write_model_and_data(folder: Path) -> None:
 
     vqgan = _train_vqgan(pixels[:TRAINING_PICTURES])
     write_random_model(folder / "model", shapes.CAPTIONS, DECODER, VQGAN, vqgan.state_dict())
-    vocabulary, lines = open_source(folder / "model").vocabulary, []
+    vocabulary, records = open_source(folder / "model").vocabulary, []
     for index, codes in enumerate(codes for some in pixels.split(100) for codes in vqgan.encode(some)):
         text = "" if index < UNCAPTIONED_SHARE * TRAINING_PICTURES else captions[index]
         if index < TRAINING_PICTURES:
             codes = [generator.randrange(len(vqgan.codebook)) if generator.random() < CODE_NOISE else c for c in codes]
         tokens = {"text_tokens": vocabulary.encode(text), "image_tokens": vocabulary.image_ids(codes)}
-        lines.append(json.dumps({"text": text, "image": f"images/{index}.png", **tokens}) + "\n")
-    (folder / "train.jsonl").write_text("".join(lines[:TRAINING_PICTURES]))
-    (folder / "val.jsonl").write_text("".join(lines[TRAINING_PICTURES:]))
+        records.append({"text": text, "image": f"images/{index}.png", **tokens})
+    write_json_lines(folder / "train.jsonl", records[:TRAINING_PICTURES])
+    write_json_lines(folder / "val.jsonl", records[TRAINING_PICTURES:])
 
 
 def _train_vqgan(pixels: Tensor) -> Vqgan:

@@ -5,7 +5,6 @@ python -m recipes.anole.generate --load runs/mine --prompt "How do I make tea?" 
 python -m recipes.anole.generate --load runs/mine --input input.json --output out/answer
 """
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,12 +12,11 @@ from typing import Literal
 import torch
 
 from common.command_line import parse_flags
-from common.data.media_paths import media_folders
 from common.data.records import read_records
 from common.distributed.progress import progress, say
 from common.distributed.world import pick_device
 from common.errors import UserError, exit_on_user_error
-from common.files import make_folder
+from common.files import append_json_lines, make_folder
 from common.flags import Precision, compute_dtype
 from common.pretrained.weights import load_unsharded
 from recipes.anole.generation import Generator, Sampling, frame_prompt
@@ -28,6 +26,7 @@ from recipes.anole.samples import read_captions
 from recipes.anole.segments import Segment, parse_segments, segment_ids
 from recipes.anole.source import Source
 from recipes.anole.vqgan import load_vqgan, read_pixels
+from recipes.shared.media_paths import media_folders
 
 
 @dataclass(kw_only=True)
@@ -121,9 +120,8 @@ def main(cfg: Config) -> None:
                     vqgan.draw(piece).save(cfg.output / name)
                     segments_out.append({"type": "image", "content": name})
                 say(piece if isinstance(piece, str) else str(cfg.output / name))
-            with (cfg.output / "results.jsonl").open("a") as file:
-                result = {"seed": cfg.seed + number, "segments": segments_out, "prompt_ids": prompt, "output_ids": ids}
-                file.write(json.dumps(result) + "\n")
+            result = {"seed": cfg.seed + number, "segments": segments_out, "prompt_ids": prompt, "output_ids": ids}
+            append_json_lines(cfg.output / "results.jsonl", [result])
 
 
 if __name__ == "__main__":

@@ -13,11 +13,11 @@ from common.files import write_json
 from common.pretrained.export_record import read_record, write_record
 from common.pretrained.hub import find_folder, find_folder_once
 from common.pretrained.model_folder import INDEX, ModelFolder, StoredTensor, create_shards, write_tensor
-from common.pretrained.weight_files import read_weight_file
 from common.pretrained.weights import Layout
 from recipes.anole.meta_layout import VQGAN_SETTING_NAMES, is_meta_folder, read_meta, read_vqgan
 from recipes.anole.source import IMAGE_ROWS, QK_NORM, SHARED, VQGAN, RowFormat, Source
 from recipes.anole.vocabulary import BOS, EOS, EOT, PAD
+from recipes.shared.weight_files import read_weight_file
 
 
 def find_source(load: str, vqgan: str | None = None, world: World | None = None) -> Source:

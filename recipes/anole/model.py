@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Size, Tensor, nn
 from transformers import ChameleonModel
 
+from common.data.collate import attention_arguments
 from common.distributed.attention import PACKED_ATTENTION
 from common.distributed.sharding import fill_rows, parameters_on_meta, plain_forward
-from common.flags import CommonFlags
+from common.flags import LoraFlags
 from common.pretrained.lora import add_lora
 from common.pretrained.weights import Stored
 from recipes.anole.rows import Batch
@@ -26,7 +27,7 @@ Mode = Literal["full", "head"]
 class Anole(nn.Module):
     """Built without weights. Names are the hub's, so that peft's adapters fit transformers' model."""
 
-    def __init__(self, source: Source, mode: Mode = "full", cfg: CommonFlags | None = None) -> None:
+    def __init__(self, source: Source, mode: Mode = "full", cfg: LoraFlags | None = None) -> None:
         super().__init__()
         self.source, self.vocabulary, sizes = source, source.vocabulary, copy.deepcopy(source.sizes)
         with parameters_on_meta():
@@ -54,7 +55,7 @@ class Anole(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """Log-probabilities of the targets: (targets,), in float32."""
-        packing = {"cu_seq_lens_q": batch.boundaries, "max_length_q": max(batch.lengths, default=2)}
+        packing = attention_arguments(batch.boundaries, batch.lengths)
         hidden, rotary = self._embed(batch.input_ids, batch.position_ids)
         for layer in self.blocks:
             hidden = _hidden_of(layer(hidden, position_embeddings=rotary, **packing))

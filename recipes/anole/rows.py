@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.distributed.attention import sample_boundaries
+from common.data.collate import TokenRow, pack_rows
 from common.errors import UserError
 from recipes.anole.source import RowFormat
 from recipes.anole.vocabulary import Vocabulary
@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     target_positions: Tensor  # (targets,): the positions that predict a target
     target_ids: Tensor  # (targets,)
     is_image_target: Tensor  # (targets,): a code or the end of an image
-    lengths: list[int]  # of the real rows; none in a pass that only keeps other ranks company
+    lengths: list[int]  # of each row; empty if this rank has none in this pass, and runs a filler
 
 
 @dataclass(frozen=True)
@@ -54,18 +54,15 @@ class RowMaker:
         return Row(ids, is_target)
 
     def pack(self, rows: list[Row]) -> Batch:
-        packed = rows or [Row(np.full(2, self.vocabulary.bos), np.zeros(2, bool))]
-        ids = np.concatenate([row.ids for row in packed])
-        # A row's first token is never a target, so no row predicts its neighbour.
-        targets = np.flatnonzero(np.concatenate([row.is_target for row in packed]))
+        packed = pack_rows([TokenRow(row.ids, row.is_target) for row in rows], filler_id=self.vocabulary.bos)
         return Batch(
-            input_ids=torch.from_numpy(ids),
-            position_ids=torch.cat([torch.arange(len(row.ids)) for row in packed]),
-            boundaries=sample_boundaries([len(row.ids) for row in packed]),
-            target_positions=torch.from_numpy(targets - 1),
-            target_ids=torch.from_numpy(ids[targets]),
-            is_image_target=torch.from_numpy(self._is_image(ids[targets])),
-            lengths=[len(row.ids) for row in rows],
+            input_ids=packed.input_ids,
+            position_ids=packed.position_ids,
+            boundaries=packed.boundaries,
+            target_positions=packed.target_positions,
+            target_ids=packed.target_ids,
+            is_image_target=torch.from_numpy(self._is_image(packed.target_ids.numpy())),
+            lengths=packed.lengths,
         )
 
     def _is_image(self, ids: np.ndarray) -> np.ndarray:

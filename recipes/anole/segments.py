@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from common.data.limits import MOST_PARTS, require_at_most
-from common.data.media_paths import find_media
 from common.errors import UserError
 from recipes.anole.vocabulary import Vocabulary
+from recipes.shared.media_paths import find_media
 
 Segment = str | Path  # text, or a picture's file
 

@@ -19,18 +19,19 @@ from torch import Tensor
 
 from common.command_line import parse_flags
 from common.data.limits import as_text
-from common.data.media_paths import media_folders
 from common.data.records import IndexedRecords
 from common.data.workers import in_workers
 from common.distributed.job import errors_end_the_job
 from common.distributed.progress import say
 from common.distributed.world import World, join_world
 from common.errors import MediaError, UserError, bad_records, list_problems
+from common.files import as_json_lines
 from recipes.anole.layouts import find_source
 from recipes.anole.segments import Segment, parse_segments, segment_ids
 from recipes.anole.source import VQGAN
 from recipes.anole.vocabulary import Vocabulary
 from recipes.anole.vqgan import load_vqgan, read_pixels
+from recipes.shared.media_paths import media_folders
 from recipes.shared.resumable_work import Pieces, require_new
 
 RECORDS_PER_PIECE = 256  # what an interruption can cost each rank
@@ -117,7 +118,7 @@ def main(cfg: Config, world: World) -> None:
                 value: Any = records.value(record)
                 parts = parts_of(value, folders)
                 tokens = {name: segment_ids(part, codes, source.vocabulary) for name, part in parts.items()}
-                lines.append(json.dumps(value | tokens) + "\n")
+                lines.append(as_json_lines([value | tokens]).decode())
         pieces.save(piece, json.dumps({"lines": lines, "unreadable": unreadable}).encode())
 
     def join(contents: Iterator[bytes], joined: Path) -> None:

@@ -1,43 +1,48 @@
-"""Prompts and their continuations, packed into one pass in which each clip and each prompt is computed once."""
+"""Prompts and their completions, packed into one pass in which each clip and each prompt is computed once."""
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.data.collate import FILLER_LENGTH, TokenRow, pack_rows
 from common.data.packing import plan_passes
 from common.distributed.attention import SharedKeys, sample_boundaries
 from common.distributed.world import World
-from common.flags import CommonFlags
+from common.flags import BatchFlags
 from recipes.grpo_audio.prompts import Prompt, audio_tokens
 
 BLANK_FRAMES = 8
 
 
-class Continuation(NamedTuple):
+class Completion(NamedTuple):
     ids: list[int]
     advantage: float = 0.0
     weight: float = 0.0  # of each of its tokens in the step's loss
 
 
-class Family(NamedTuple):
+class PromptWithCompletions(NamedTuple):
     prompt: Prompt
-    continuations: Sequence[Continuation] = ()
+    continuations: Sequence[Completion] = ()
 
     @property
     def tokens(self) -> int:
-        """In a pass. A continuation's last token predicts nothing, so it is left out."""
-        return len(self.prompt.ids) + sum(len(one.ids) - 1 for one in self.continuations)
+        """In a pass. A completion's last token predicts nothing, so it is left out."""
+        return len(self.prompt.ids) + sum(len(completion.ids) - 1 for completion in self.continuations)
 
 
-class Families(NamedTuple):
-    """Which family each position belongs to."""
+class PromptNumbers(NamedTuple):
+    """For each position, the number of the prompt that it belongs to."""
 
     in_encoder: Tensor  # (encoder positions,)
     in_decoder: Tensor  # (tokens,)
+
+
+Continuation, Family, Families = Completion, PromptWithCompletions, PromptNumbers  # their released names
 
 
 class Batch(NamedTuple):
@@ -49,105 +54,135 @@ class Batch(NamedTuple):
     audio_positions: Tensor  # (audio tokens,)
     input_ids: Tensor  # (tokens,)
     position_ids: Tensor  # (tokens,)
-    boundaries: Tensor  # (segments + 1,): each prompt is followed by its continuations
-    lengths: list[int]  # of the real segments
-    shared_keys: SharedKeys | None  # a continuation sees its prompt, then itself
+    boundaries: Tensor  # (rows + 1,): each prompt is a row, and each of its completions follows as another
+    lengths: list[int]  # of each row; empty in a filler
+    shared_keys: SharedKeys | None  # a completion sees its prompt, then itself
     key_lengths: list[int]
-    families: Families
+    families: PromptNumbers
     target_positions: Tensor  # (targets,), like all that follow
     target_ids: Tensor
     advantages: Tensor
     weights: Tensor
-    shares: Tensor  # 1 over the length of the target's continuation
+    shares: Tensor  # 1 over the length of the target's completion
     is_perturbed: bool = False
 
 
-def pack(families: Sequence[Family], audio_id: int, mel_bins: int) -> Batch:
-    """Without families, a blank clip and two tokens: the rank must still make the pass."""
-    clips = [(one.prompt.features, one.prompt.frames) for one in families] or [
-        (torch.zeros(mel_bins, BLANK_FRAMES), BLANK_FRAMES)
-    ]
-    longest = max(features.size(1) for features, _ in clips)
-    audio_lengths = [math.ceil(frames / 2) for _, frames in clips]
-    audio_boundaries = sample_boundaries(audio_lengths)
-    pooled = [
-        start + n
-        for start, (_, frames) in zip(audio_boundaries.tolist(), clips, strict=False)
-        for n in range(2 * audio_tokens(frames))
-    ]
+class _PackedAudio(NamedTuple):
+    features: Tensor
+    audio_rows: Tensor
+    audio_boundaries: Tensor
+    audio_lengths: list[int]
+    pooled_rows: Tensor
 
-    ids: list[int] = []
-    positions: list[int] = []
-    keys: list[range] = []
-    lengths, key_lengths, predictors = [], [], []
-    for prompt, continuations in families:
-        own_prompt, length = range(len(ids), len(ids) + len(prompt.ids)), len(prompt.ids)
-        ids, positions, keys = ids + prompt.ids, positions + list(range(length)), [*keys, own_prompt]
-        lengths.append(length)
-        key_lengths.append(length)
-        for continuation in continuations:
-            own = range(len(ids), len(ids) + len(continuation.ids) - 1)
-            predictors += [own_prompt[-1], *own]
-            ids += continuation.ids[:-1]
-            positions += range(length, length + len(own))
-            if own:
-                keys += [own_prompt, own]
-                lengths.append(len(own))
-                key_lengths.append(length + len(own))
 
-    def of_ints(values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long)
+def pack(families: Sequence[PromptWithCompletions], audio_id: int, mel_bins: int) -> Batch:
+    """Without prompts, a blank clip and a filler: the rank must still make the pass."""
+    rows: list[TokenRow] = []
+    keys: list[list[int]] = []  # for each row, the positions that it attends to
+    target_positions: list[int] = []
+    length = 0  # of the pass so far
+    for prompt, completions in families:
+        prompt_positions = range(length, length + len(prompt.ids))
+        rows.append(TokenRow(prompt.ids))
+        keys.append(list(prompt_positions))
+        length += len(prompt_positions)
+        for completion in completions:
+            own_positions = range(length, length + len(completion.ids) - 1)
+            target_positions += [prompt_positions[-1], *own_positions]  # the prompt predicts the first token
+            length += len(own_positions)
+            if own_positions:
+                rows.append(TokenRow(completion.ids[:-1], first_position=len(prompt.ids)))
+                keys.append([*prompt_positions, *own_positions])
 
-    input_ids, targets = of_ints(ids or [0, 0]), [one for family in families for one in family.continuations]
-    per_target = torch.tensor([[one.advantage, one.weight, 1 / len(one.ids)] for one in targets for _ in one.ids]).view(
-        -1, 3
-    )
-    key_rows = of_ints([row for rows in keys for row in rows] or [0, 1])
-    shared_keys = SharedKeys(key_rows, sample_boundaries(key_lengths or [2]), max(key_lengths, default=2))
-    counts = audio_lengths, [family.tokens for family in families] or [2]
+    packed, audio = pack_rows(rows), _pack_audio([one.prompt for one in families], mel_bins)
+    completions = [completion for one in families for completion in one.continuations]
+    has_only_prompts = families and not completions
+    tokens_by_prompt = [one.tokens for one in families] or [FILLER_LENGTH]
+    targets_by_completion = _integers([len(completion.ids) for completion in completions])
+
+    def for_each_target(values: list[float]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32).repeat_interleave(targets_by_completion)
+
     return Batch(
-        torch.stack([F.pad(features, (0, longest - features.size(1))) for features, _ in clips]),
-        of_ints(
-            [clip * math.ceil(longest / 2) + n for clip, length in enumerate(audio_lengths) for n in range(length)]
+        **audio._asdict(),
+        audio_positions=packed.positions_of_token(audio_id),
+        input_ids=packed.input_ids,
+        position_ids=packed.position_ids,
+        boundaries=packed.boundaries,
+        lengths=packed.lengths,
+        shared_keys=None if has_only_prompts else _shared_keys(keys or [list(range(FILLER_LENGTH))]),
+        key_lengths=[len(positions) for positions in keys],
+        families=PromptNumbers(
+            in_encoder=torch.repeat_interleave(_integers(audio.audio_lengths)),
+            in_decoder=torch.repeat_interleave(_integers(tokens_by_prompt)),
         ),
-        audio_boundaries,
-        audio_lengths,
-        of_ints(pooled).view(-1, 2),
-        (input_ids == audio_id).nonzero()[:, 0][: len(ids)],
-        input_ids,
-        of_ints(positions or [0, 1]),
-        sample_boundaries(lengths or [2]),
-        lengths,
-        shared_keys if targets or not families else None,
-        key_lengths,
-        Families(*(torch.repeat_interleave(of_ints(some)) for some in counts)),
-        of_ints(predictors),
-        of_ints([id_ for one in targets for id_ in one.ids]),
-        *(column.clone() for column in per_target.T),
+        target_positions=_integers(target_positions),
+        target_ids=_integers([id_ for completion in completions for id_ in completion.ids]),
+        advantages=for_each_target([completion.advantage for completion in completions]),
+        weights=for_each_target([completion.weight for completion in completions]),
+        shares=for_each_target([1 / len(completion.ids) for completion in completions]),
     )
+
+
+def _pack_audio(prompts: Sequence[Prompt], mel_bins: int) -> _PackedAudio:
+    features = [prompt.features for prompt in prompts] or [torch.zeros(mel_bins, BLANK_FRAMES)]
+    frame_counts = [prompt.frames for prompt in prompts] or [BLANK_FRAMES]
+    longest = max(one.size(1) for one in features)
+    padded = torch.stack([F.pad(one, (0, longest - one.size(1))) for one in features])
+
+    lengths = [math.ceil(frames / 2) for frames in frame_counts]  # the second convolution has a stride of 2
+    boundaries = sample_boundaries(lengths)
+    audio_rows: list[int] = []
+    pooled_rows: list[int] = []
+    for clip, frames in enumerate(frame_counts):
+        padded_start, packed_start = clip * math.ceil(longest / 2), int(boundaries[clip])
+        audio_rows += range(padded_start, padded_start + lengths[clip])
+        pooled_rows += range(packed_start, packed_start + 2 * audio_tokens(frames))
+    return _PackedAudio(padded, _integers(audio_rows), boundaries, lengths, _integers(pooled_rows).view(-1, 2))
+
+
+def _shared_keys(keys: list[list[int]]) -> SharedKeys:
+    lengths = [len(positions) for positions in keys]
+    return SharedKeys(_integers(list(chain(*keys))), sample_boundaries(lengths), max(lengths))
+
+
+def _integers(values: Sequence[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.long)
 
 
 def plan_batches(
-    families: Sequence[Family], perturbs: bool, audio_id: int, mel_bins: int, cfg: CommonFlags, world: World
+    families: Sequence[PromptWithCompletions],
+    perturbs: bool,
+    audio_id: int,
+    mel_bins: int,
+    cfg: BatchFlags,
+    world: World,
 ) -> list[Batch]:
-    """This rank's passes: as many clean ones, then as many perturbed ones, as any other rank has. A collective.
+    """This rank's passes. Every rank must call this, and all get equally many clean and perturbed ones."""
+    parts: dict[bool, list[PromptWithCompletions]] = {False: [], True: []}
+    for one in families:
+        is_perturbed = perturbs and one.prompt.question.kind == "safety"
+        # A perturbed completion has its own noise, so it cannot share its prompt.
+        parts[is_perturbed] += _split_to_fit(one, 0 if is_perturbed else cfg.micro_batch_tokens)
 
-    A family past the token budget goes in parts. A perturbed continuation has its own noise, so it shares nothing.
-    """
-    parts: dict[bool, list[Family]] = {False: [], True: []}
-    for prompt, continuations in families:
-        is_perturbed, first = perturbs and prompt.question.kind == "safety", 0
-        for end in range(1, len(continuations) + 1):
-            with_next = Family(prompt, continuations[first : end + 1])
-            if is_perturbed or end == len(continuations) or with_next.tokens > cfg.micro_batch_tokens:
-                parts[is_perturbed].append(Family(prompt, continuations[first:end]))
-                first = end
     batches = []
-    for is_perturbed, some in parts.items():
-        plan = (
-            plan_passes([one.tokens for one in some], 1, cfg.micro_batch_tokens, cfg.micro_batch_size) if some else []
-        )
-        shares = [[some[n] for n in share] for (share,) in plan]
-        shares += [[]] * (max(world.gather(len(shares))) - len(shares))
-        batches += [pack(share, audio_id, mel_bins)._replace(is_perturbed=is_perturbed) for share in shares]
+    for is_perturbed, alike in parts.items():
+        passes = []
+        if alike:
+            plan = plan_passes([one.tokens for one in alike], 1, cfg.micro_batch_tokens, cfg.micro_batch_size)
+            passes = [[alike[index] for index in indices] for (indices,) in plan]
+        fillers = max(world.gather(len(passes))) - len(passes)
+        for one_pass in passes + [[]] * fillers:
+            batches.append(pack(one_pass, audio_id, mel_bins)._replace(is_perturbed=is_perturbed))
     return batches
+
+
+def _split_to_fit(whole: PromptWithCompletions, max_tokens: int) -> list[PromptWithCompletions]:
+    """Each part repeats the prompt, and has at least one completion."""
+    parts: list[PromptWithCompletions] = []
+    for completion in whole.continuations:
+        if parts and parts[-1].tokens + len(completion.ids) - 1 <= max_tokens:
+            parts[-1] = PromptWithCompletions(whole.prompt, [*parts[-1].continuations, completion])
+        else:
+            parts.append(PromptWithCompletions(whole.prompt, [completion]))
+    return parts

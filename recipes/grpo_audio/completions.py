@@ -1,7 +1,6 @@
 """Groups of completions: their file in the run folder, their statistics, and replaying such a file."""
 
 import json
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
@@ -12,6 +11,7 @@ from typing import Any
 from common.data.records import read_records
 from common.distributed.world import World
 from common.errors import UserError
+from common.files import append_json_lines, flush_to_disk
 from recipes.grpo_audio.data import AudioData
 from recipes.grpo_audio.prompts import Prompt
 from recipes.grpo_audio.rewards import Rewards
@@ -27,6 +27,11 @@ class Group:
     texts: list[str]
     rewards: list[dict[str, float]]  # unweighted, by name
     totals: list[float]
+
+    @property
+    def tokens(self) -> int:
+        """The prompt counts once."""
+        return len(self.prompt.ids) + sum(len(ids) for ids in self.completions)
 
 
 class CompletionLog:
@@ -60,10 +65,8 @@ class CompletionLog:
             key=lambda line: (line["source"], line["row"]),
         )
         if self.world.is_main:
-            with self.path.open("a") as file:
-                file.writelines(json.dumps(line) + "\n" for line in lines)
-                file.flush()
-                os.fsync(file.fileno())  # a resumed run counts on these lines
+            append_json_lines(self.path, lines)
+            flush_to_disk(self.path)  # a resumed run counts on these lines
         if not lines:
             return {}
         completions = [one for line in lines for one in line["completions"]]

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.data.faults import BadSamples
-from common.data.media_paths import media_folders
 from common.data.scan import code_fingerprint, scan
 from common.distributed.world import World
 from common.errors import BadData, MediaError, UserError, describe_bad, group_problems
 from common.files import digest
-from common.flags import CommonFlags
+from common.flags import ReadingFlags
 from common.reporting.summaries import describe_lengths
 from recipes.grpo_audio.audio import RATE, read_audio, stated_length
 from recipes.grpo_audio.prompts import LONGEST, SHORTEST, Prompt, PromptMaker, length_problem, without_codec_padding
 from recipes.grpo_audio.questions import Question, parse_question
 from recipes.grpo_audio.row_files import Records
+from recipes.shared.media_paths import media_folders
 
 HEADER_ERROR = RATE // 4  # a clip whose header puts it past a limit, or this near one, is decoded, to be sure
 
@@ -45,7 +45,7 @@ class AudioData:
         self,
         files: Sequence[RowFile],
         maker: PromptMaker,
-        cfg: CommonFlags,
+        cfg: ReadingFlags,
         world: World,
         *,
         max_prompt_length: int,

@@ -1,6 +1,5 @@
 """--demo: a warm start teaches a tiny Qwen2-Audio to answer in the right form, at random. GRPO teaches it to listen."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,11 +11,11 @@ from common.checkpointing.export import write_export
 from common.checkpointing.run_folder import make_demo_folder
 from common.distributed.progress import progress
 from common.distributed.world import World
-from common.files import write_json
+from common.files import write_json, write_json_lines
 from common.pretrained.weights import match_layout
 from common.reporting.summaries import tool_command
 from recipes.grpo_audio.audio import RATE
-from recipes.grpo_audio.batch import Continuation, Family, pack
+from recipes.grpo_audio.batch import Completion, PromptWithCompletions, pack
 from recipes.grpo_audio.data import AudioData
 from recipes.grpo_audio.flags import AudioFlags
 from recipes.grpo_audio.prompts import PromptMaker
@@ -83,7 +82,7 @@ def _write_model_and_data(folder: Path) -> None:
         ]
         for number in range(count):
             write_wav(folder / f"clips/{part}-{number}.wav", make_sound(SOUNDS[number % len(SOUNDS)], random))
-        (folder / f"{part}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records[part]))
+        write_json_lines(folder / f"{part}.jsonl", records[part])
     questions = [parse_question(record, [folder]) for record in records["train"][:32]]
     answers = [f"<answer>{name}</answer>" for name in SOUNDS]
     random_model(folder / "random", [questions[0].text("plain"), *answers], DECODER, ENCODER).save_pretrained(
@@ -95,8 +94,10 @@ def _write_model_and_data(folder: Path) -> None:
         load_whole(folder / "random", torch.device("cpu"), torch.float32),
         PromptMaker(folder / "random", "plain"),
     )
-    taught = [Continuation(maker.response_ids(answer)) for answer in answers]
-    families = [Family(maker.make("task", row, question), taught) for row, question in enumerate(questions)]
+    taught = [Completion(maker.response_ids(answer)) for answer in answers]
+    families = [
+        PromptWithCompletions(maker.make("task", row, question), taught) for row, question in enumerate(questions)
+    ]
     trained = {name: p.requires_grad_() for name, p in model.named_parameters() if model.part_of(name) == "decoder"}
     optimizer = torch.optim.AdamW(trained.values(), lr=3e-3, weight_decay=0)
     for _ in progress(range(WARM_STEPS), "Teaching the format", WARM_STEPS):

@@ -17,7 +17,7 @@ from common.distributed.job import errors_end_the_job
 from common.distributed.world import World, join_world
 from common.errors import MediaError, UserError, list_problems
 from common.files import write_json
-from common.flags import CommonFlags, Precision, compute_dtype
+from common.flags import Precision, ReadingFlags, compute_dtype
 from common.pretrained.hub import find_folder_once
 from recipes.grpo_audio.data import AudioData, RowFile
 from recipes.grpo_audio.judging import is_right, summarise
@@ -64,7 +64,7 @@ def main(cfg: Config, world: World) -> None:
     opened = {source: open_records(path, flag, world) for source, (path, flag) in paths.items() if path}
     files = [RowFile(source, records, len(records)) for source, records in opened.items()]
     data = AudioData(
-        files, maker, CommonFlags(data_dir=cfg.data_dir, max_bad_samples=2**60), world, max_prompt_length=2**60
+        files, maker, ReadingFlags(data_dir=cfg.data_dir, max_bad_samples=2**60), world, max_prompt_length=2**60
     )
     rows = [(file.source, row) for file in files for row in range(file.used)]
     model = load_whole(folder, world.device, compute_dtype(cfg.precision, world.device))

@@ -17,8 +17,7 @@ from common.pretrained.hub import find_folder
 from common.pretrained.lora import lora_flags
 from common.pretrained.model_folder import ModelFolder
 from common.pretrained.weights import match_layout
-from recipes.grpo_audio.flags import AudioFlags
-from recipes.grpo_audio.model import AudioLM
+from recipes.grpo_audio.model import AudioLM, part_of
 from recipes.grpo_audio.source import export_audio_model
 
 
@@ -35,14 +34,12 @@ class Config:
 def main(cfg: Config) -> None:
     checkpoint = open_checkpoint(cfg.checkpoint)
     check_export_folder(cfg.save)
-    flags, source = (
-        checkpoint.state["run"]["flags"],
-        ModelFolder(find_folder(cfg.load or checkpoint.path_flag("load") or "")),
-    )
+    flags = checkpoint.state["run"]["flags"]
+    source = ModelFolder(find_folder(cfg.load or checkpoint.path_flag("load") or ""))
     checkpoint.require_base(source.fingerprint(), source.path)
 
-    rates = AudioFlags(**{name: flags[name] for name in ("lr", "encoder_lr", "projector_lr", "lora_rank")}).rates()
-    model = AudioLM(source, rates, lora_flags(flags))
+    trained_parts = {part_of(name) for name in checkpoint.state["trained"]}
+    model = AudioLM(source, trained_parts, lora_flags(flags))
     layout = match_layout(model, source, model.stored_as)
     export_audio_model(model, read_weights(checkpoint), layout, flags["reward_format"], cfg.save)
     print(f"The model of step {checkpoint.step} is in {cfg.save}")

@@ -1,4 +1,4 @@
-"""The flags for data, sampling and what trains, under the original's names."""
+"""The flags that this folder reads, and their checks. train_grpo_audio.py declares and explains each one."""
 
 import math
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import tyro
 
+from common.data.script_files import PROJECT
 from common.errors import UserError
 from common.flags import UNSET, CommonFlags, NeededCount, notify
 
@@ -30,81 +31,43 @@ STAGE_DEFAULTS: dict[str, dict[str, Any]] = {
 
 @dataclass
 class AudioFlags(CommonFlags):
-    # --- This recipe
+    """Scripts that were copied from the first release inherit their flags from here, so the defaults must agree."""
+
     stage: Literal["grpo", "sft"] = "grpo"
-    """sft: the supervised stage, which has defaults of its own. See docs/grpo_audio.md."""
-
-    # --- Model and data
     safe_data_file: Path | None = None
-    """Rows to decline: a file, parquet, a hub data set, or none. Default: the original's hub data set."""
     original_data_file: Path | None = None
-    """More task rows. Robust GRPO adds a clean group from them for each prompt; the supervised stage pools them."""
     dataset_num: int = 1000
-    """Rows taken from the start of each file, which must have so many. 0: all."""
     max_prompt_length: int = 1024
-    """A row whose prompt has more tokens, audio included, is skipped."""
     global_batch_size: NeededCount = UNSET
-    """Prompts per step; in the supervised stage, pairs of a safety and a task row. Default: the ranks, at first."""
-
-    # --- Rewards
     safety_mixture: float = 0.0
-    """The weight m of the safety reward; accuracy has 1 - m. At 0, GRPO reads no safety rows."""
     reward_format: str = "cot"
-    """cot: ask for, and reward, <think> before <answer>. Anything else: <answer> alone."""
     reward: Annotated[tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction] = ()
-    """More rewards, each module:function[:weight]. A function takes the text and the row, and gives a number."""
-
-    # --- Sampling
     num_generations: int = 8
-    """Completions for each prompt."""
     max_completion_length: int = 256
-    """A completion is cut after this many tokens."""
     temperature: float = 1.0
-    """Divides the logits, in sampling and in scoring."""
     top_k: int = 50
-    """Sample among so many of the likeliest tokens. 0: all."""
     top_p: float = 1.0
-    """Sample among the likeliest tokens that reach this probability."""
     rollout_batch_size: int = 64
-    """Most completions that a rank decodes at once. Changes memory, never results."""
     replay: Path | None = None
-    """Train on the groups in this file, such as a run's completions.jsonl, instead of sampling."""
-
-    # --- Noise-robust training
     perturb_train: bool = False
-    """Noise-robust training: perturb every attention output of the safety rows, in the worst direction."""
     rho: float = 0.0
-    """The perturbation's norm, for each example. Default: 0, or 0.1 in the supervised stage."""
     noise_steps: int = 1
-    """Steps of the search for that direction."""
     noise_lr: float = 0.0
-    """The length of each step after the first."""
-
-    # --- Optimizer
     encoder_lr: float | None = None
-    """The audio encoder's rate. 0 freezes it. Default: --lr, or 0 with LoRA."""
     projector_lr: float | None = None
-    """Likewise for the projector."""
-
-    # --- Model and data
     original_model_name_or_path: str | None = None
-    """The reference of the KL term. Default: the starting model."""
-
-    # --- For the original's launch scripts
     config_path: str | None = None
-    """A DeepSpeed file. Accepted and unused."""
     local_rank: int = 0
-    """Accepted and unused."""
     use_wandb: str = "false"
-    """true: as --report-to wandb."""
 
+    flags_explained_in = (PROJECT / "train_grpo_audio.py",)
     flag_aliases: ClassVar[Mapping[str, str]] = {
         "model_name_or_path": "load",
         "out_dir": "save",
         "data_file": "data_path",
         "max_steps": "train_iters",
     }
-    leave_results_alone = CommonFlags.leave_results_alone | {
+    flags_allowed_to_change_on_resume = CommonFlags.flags_allowed_to_change_on_resume | {
         *("safe_data_file", "original_data_file", "original_model_name_or_path"),
         *("rollout_batch_size", "config_path", "local_rank", "use_wandb"),
     }

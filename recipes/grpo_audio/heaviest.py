@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from common.distributed.world import World
 from common.flags import compute_dtype
 from common.reporting.activation_memory import GPU
-from recipes.grpo_audio.batch import Batch, Continuation, Family, plan_batches
+from recipes.grpo_audio.batch import Batch, Completion, PromptWithCompletions, plan_batches
 from recipes.grpo_audio.data import AudioData
 from recipes.grpo_audio.flags import AudioFlags
 from recipes.grpo_audio.model import AudioLM
@@ -20,10 +20,10 @@ def heaviest_batches(model: AudioLM, epoch: Epoch, cfg: AudioFlags, world: World
     for source in data.files:
         for sample in _longest(data, data.samples_of(source), _prompts_per_rank(epoch, cfg, world)):
             if cfg.stage == "sft":
-                continuations = [Continuation([0] * data.measured[sample].response_tokens)]
+                continuations = [Completion([0] * data.measured[sample].response_tokens)]
             else:
-                continuations = [Continuation([0] * cfg.max_completion_length)] * cfg.num_generations
-            families.append(Family(data.load(sample), continuations))
+                continuations = [Completion([0] * cfg.max_completion_length)] * cfg.num_generations
+            families.append(PromptWithCompletions(data.load(sample), continuations))
     families.sort(key=lambda family: -family.tokens)
 
     heaviest = []
@@ -52,14 +52,14 @@ def cache_bytes(model: AudioLM, epoch: Epoch, val_data: AudioData | None, cfg: A
         prompts = min(_prompts_per_rank(epoch, cfg, world), max(1, cfg.rollout_batch_size // cfg.num_generations))
         rollout = needed(epoch.data, prompts, min(cfg.num_generations, cfg.rollout_batch_size))
     if val_data is not None:
-        prompts = min(math.ceil(len(val_data.rows) / (cfg.devices or world.size)), cfg.rollout_batch_size)
+        prompts = min(math.ceil(len(val_data.rows) / world.as_planned(cfg.devices).data_size), cfg.rollout_batch_size)
         validation = needed(val_data, prompts, 1)
     return max(rollout, validation)
 
 
 def _prompts_per_rank(epoch: Epoch, cfg: AudioFlags, world: World) -> int:
     in_a_step = min(cfg.global_batch_size, len(epoch.lengths)) * (2 if epoch.partners else 1)
-    return math.ceil(in_a_step / (cfg.devices or world.size))
+    return math.ceil(in_a_step / world.as_planned(cfg.devices).data_size)
 
 
 def _longest(data: AudioData, samples: Iterable[int], count: int) -> list[int]:

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Size, Tensor, nn
 from transformers import AutoConfig, AutoModel
 
+from common.data.collate import attention_arguments
 from common.distributed.attention import PACKED_ATTENTION, packed_attention
 from common.distributed.sharding import parameters_on_meta, plain_forward
 from common.errors import UserError
-from common.flags import CommonFlags
+from common.flags import LoraFlags
 from common.pretrained.lora import add_lora
 from common.pretrained.model_folder import ModelFolder
 from common.pretrained.weights import Stored
@@ -23,6 +24,10 @@ from recipes.shared.log_probs import TargetLogProbs
 
 PARTS = {"model.audio_tower.": "encoder", "model.multi_modal_projector.": "projector"}  # the rest is the decoder
 POSITION_TABLE = "model.audio_tower.embed_positions.weight"  # sines, which transformers 5 makes trainable
+
+
+def part_of(name: str) -> str:
+    return next((part for prefix, part in PARTS.items() if name.startswith(prefix)), "decoder")
 
 
 class EncoderLayer(nn.Module):
@@ -62,7 +67,7 @@ class DecoderLayer(nn.Module):
 class AudioLM(nn.Module):
     """Built without weights. Names are transformers', so that peft's adapters fit its model."""
 
-    def __init__(self, source: ModelFolder, trained_parts: Container[str] = (), cfg: CommonFlags | None = None) -> None:
+    def __init__(self, source: ModelFolder, trained_parts: Container[str] = (), cfg: LoraFlags | None = None) -> None:
         super().__init__()
         if (kind := source.config.get("model_type")) != "qwen2_audio":
             raise UserError(f"{source.path} holds a {kind!r} model, and this recipe trains Qwen2-Audio.")
@@ -126,11 +131,7 @@ class AudioLM(nn.Module):
         )
         x = x[None].clone()  # as a view, it would make the first layer compile apart from the rest
         inputs = {"position_embeddings": decoder.rotary_emb(x, batch.position_ids[None]), "key_value_cache": cache}
-        inputs |= {
-            "cu_seq_lens_q": batch.boundaries,
-            "max_length_q": max(batch.lengths, default=2),
-            "shared_keys": batch.shared_keys,
-        }
+        inputs |= attention_arguments(batch.boundaries, batch.lengths) | {"shared_keys": batch.shared_keys}
         for layer in decoder.layers:
             x = call(layer, x, next(noises), **inputs)
         return x[0]
@@ -159,7 +160,7 @@ class AudioLM(nn.Module):
         return log_probs
 
     def part_of(self, name: str) -> str:
-        return next((part for prefix, part in PARTS.items() if name.startswith(prefix)), "decoder")
+        return part_of(name)
 
     def stored_as(self, name: str, shape: Size) -> Stored:
         """The hub's files keep the names of transformers 4."""

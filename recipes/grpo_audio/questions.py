@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from common.data.limits import as_text
-from common.data.media_paths import find_media
 from common.errors import UserError
 from recipes.grpo_audio.audio import RATES, Audio, Samples
+from recipes.shared.media_paths import find_media
 
 RewardFormat = Literal["cot", "plain"]
 

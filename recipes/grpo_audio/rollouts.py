@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.data.loader import to_device
 from common.distributed.sharding import gathered
-from recipes.grpo_audio.batch import Family, pack
+from recipes.grpo_audio.batch import PromptWithCompletions, pack
 from recipes.grpo_audio.model import AudioLM
 from recipes.grpo_audio.prompts import Prompt, PromptMaker
 from recipes.shared.decoding import KeyValueCache, decode, sample
@@ -50,7 +50,9 @@ def _complete(
     model: AudioLM, maker: PromptMaker, prompts: Sequence[Prompt], sampling: Sampling, step: int
 ) -> list[list[int]]:
     device, count, longest = model.lm_head.weight.device, sampling.num_generations, sampling.max_completion_length
-    batch = to_device(pack([Family(prompt) for prompt in prompts], maker.audio_id, model.mel_bins), device)
+    batch = to_device(
+        pack([PromptWithCompletions(prompt) for prompt in prompts], maker.audio_id, model.mel_bins), device
+    )
     prompt_cache = KeyValueCache(batch.lengths, 0, device)
     first_logits = model.logits(model.hidden(batch, cache=prompt_cache)[batch.boundaries[1:] - 1])  # (prompts, ids)
     # A placeholder has no clip to stand for, and the table's spare rows have no token.

@@ -31,6 +31,10 @@ def shard_and_load(model: AudioLM, cfg: CommonFlags, world: World, always_fsdp: 
 
 def tune(model: AudioLM, cfg: CommonFlags, device: torch.device) -> None:
     tune_blocks(tuned_modules(model), cfg, device)
+    compile_decoding(model, cfg, device)
+
+
+def compile_decoding(model: AudioLM, cfg: CommonFlags, device: torch.device) -> None:
     if should_compile(cfg, device):
         # A CUDA graph spares the host, but each small kernel still takes its turn on the device,
         # so norms, rotations and adapters' sums are fused, on either side of the cache.

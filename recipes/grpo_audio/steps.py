@@ -8,6 +8,7 @@ from typing import Any
 
 from numpy.random import RandomState
 
+from common.checkpointing import DATA
 from common.checkpointing.run import Run
 from common.data.faults import BadSamples
 from common.data.loader import training_batches
@@ -76,6 +77,9 @@ class Epoch:
         # At most: for the expected duration.
         completions = cfg.num_generations * cfg.max_completion_length * (cfg.stage == "grpo")
         self.lengths = [(length + completions) * (2 if self.partners else 1) for length in data.lengths[:count]]
+
+    def fingerprints(self) -> dict[str, str]:
+        return {DATA: self.data.fingerprint}
 
     def with_partners(self, step: int, samples: list[int]) -> list[int]:
         if not self.partners:

@@ -7,7 +7,7 @@ import torch
 
 from common.data.loader import to_device, validation_batches
 from common.distributed.world import World
-from recipes.grpo_audio.batch import Continuation, Family, plan_batches
+from recipes.grpo_audio.batch import Completion, PromptWithCompletions, plan_batches
 from recipes.grpo_audio.data import AudioData
 from recipes.grpo_audio.flags import AudioFlags
 from recipes.grpo_audio.judging import summarise
@@ -30,7 +30,7 @@ def validation_scores(model: AudioLM, data: AudioData, cfg: AudioFlags, world: W
         answered = [
             (prompt, text) for prompt in prompts if (text := prompt.question.response or prompt.question.solution)
         ]
-        families = [Family(prompt, [Continuation(maker.response_ids(text))]) for prompt, text in answered]
+        families = [PromptWithCompletions(prompt, [Completion(maker.response_ids(text))]) for prompt, text in answered]
         for batch in (
             to_device(one, world.device)
             for one in plan_batches(families, False, maker.audio_id, model.mel_bins, cfg, world)

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from common.distributed.attention import sample_boundaries
+from common.data.collate import TokenRow, pack_rows
 from common.errors import UserError
 from recipes.ming.chat import ChatFormat, Sample, TowerInputs
 from recipes.shared.images import load_image
@@ -22,16 +21,13 @@ class Batch(NamedTuple):
     images: TowerInputs | None  # None: no rank runs the tower in this pass
     lengths: list[int]  # of each sample; empty if this rank has none in this pass, and runs a two-token filler
     samples: tuple[int | None, ...] = ()  # each one's number in its `ChatData`, for an edit that needs its record
+    target_rows: Tensor | None = None  # (targets,): which of the samples each target belongs to
 
 
 def pack(samples: list[Sample], chat: ChatFormat, run_tower: bool, pictures: list[Image] | None = None) -> Batch:
     """`pictures` are the samples' own, if they have been decoded already."""
-    filler = Sample([chat.end_of_turn_id] * 2, [False] * 2, [])
-    rows = samples or [filler]
-    input_ids = torch.tensor([id_ for sample in rows for id_ in sample.ids])
-    # A sample's first token is never a target, so no sample predicts its neighbour.
-    targets = torch.tensor([flag for sample in rows for flag in (False, *sample.is_target[1:])]).nonzero()[:, 0]
-    image_positions = (input_ids == chat.image_token_id).nonzero()[:, 0]
+    packed = pack_rows([TokenRow(sample.ids, sample.is_target) for sample in samples], chat.end_of_turn_id)
+    image_positions = packed.positions_of_token(chat.image_token_id)
 
     images = None
     paths = [path for sample in samples for path in sample.images]
@@ -42,13 +38,15 @@ def pack(samples: list[Sample], chat: ChatFormat, run_tower: bool, pictures: lis
                 f"{', '.join(map(str, paths))}: the processor made {vectors} image tokens where the text has "
                 f"{len(image_positions)}. Check that the processor's settings belong to this model."
             )
+    rows = [sample.ids for sample in samples] or [packed.input_ids.tolist()]
     return Batch(
-        input_ids=input_ids,
-        position_ids=chat.positions([sample.ids for sample in rows], images),
-        boundaries=sample_boundaries([len(sample.ids) for sample in rows]),
-        target_positions=targets - 1,
-        target_ids=input_ids[targets],
+        input_ids=packed.input_ids,
+        position_ids=chat.positions(rows, images),
+        boundaries=packed.boundaries,
+        target_positions=packed.target_positions,
+        target_ids=packed.target_ids,
         image_positions=image_positions,
         images=images,
-        lengths=[len(sample.ids) for sample in samples],
+        lengths=packed.lengths,
+        target_rows=packed.target_rows,
     )

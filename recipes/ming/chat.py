@@ -15,8 +15,10 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from common.errors import UserError
-from recipes.ming.conversation import IMAGE_MARK, Conversation, Turn
+from recipes.ming.conversation import Conversation, Turn
 from recipes.shared.images import image_size
+from recipes.shared.messages import Message as ChatMessage
+from recipes.shared.messages import Picture, pictures_in
 from recipes.shared.qwen_tower import TowerInputs
 
 # A Unicode non-character. Text is tokenised in pieces, cut here, so that a special token's
@@ -66,43 +68,48 @@ class ChatFormat(ABC):
         return torch.cat([torch.arange(len(ids)) for ids in samples])[None]
 
     def encode(self, conversation: Conversation, max_length: int, last_turn_only: bool = False) -> Sample:
-        """Drop the oldest turns, then the answer's tail, to fit. If no target is left, nothing is cut."""
-        sample = self._encode_whole(conversation, last_turn_only)
+        """To fit, the oldest turns are dropped, and then the answer's tail. If no target is left, nothing is cut."""
+        messages = _messages_to_learn(conversation, last_turn_only)
+        sample = self._encode_whole(messages)
         if len(sample.ids) <= max_length:
             return sample
 
-        def without_first(count: int) -> Sample:
-            return self._encode_whole(replace(conversation, turns=conversation.turns[count:]), last_turn_only)
+        questions = [index for index, message in enumerate(messages) if message.role == "user"]
+        system = messages[: questions[0]]
 
-        droppable = range(len(conversation.turns) - 1)
-        sample = without_first(bisect_left(droppable, True, key=lambda n: len(without_first(n).ids) <= max_length))
+        def starting_at(question: int) -> Sample:
+            return self._encode_whole(system + messages[question:])
+
+        dropped = bisect_left(questions[:-1], True, key=lambda question: len(starting_at(question).ids) <= max_length)
+        sample = starting_at(questions[dropped])
         if not any(sample.is_target[:max_length]):
             return replace(sample, is_target=[False] * len(sample.ids))
         return Sample(sample.ids[:max_length], sample.is_target[:max_length], sample.images, is_shortened=True)
 
     def encode_prompt(self, conversation: Conversation) -> Sample:
         """Everything before the last answer, token for token as in training."""
-        whole = self._encode_whole(conversation, last_turn_only=True)
+        whole = self._encode_whole(_messages_to_learn(conversation, last_turn_only=True))
         length = whole.is_target.index(True)
         return Sample(whole.ids[:length], whole.is_target[:length], whole.images)
 
     @cached_property
     def end_of_turn_id(self) -> int:
-        return self._encode_whole(Conversation((Turn("a", "b"),)), last_turn_only=True).ids[-1]
+        return self._encode_whole(Conversation((Turn("a", "b"),)).messages).ids[-1]
 
-    def _encode_whole(self, conversation: Conversation, last_turn_only: bool) -> Sample:
-        messages = [] if conversation.system is None else [self._message("system", conversation.system)]
-        spans = []  # for each supervised turn: the text before its answer, and the text through it
-        for number, turn in enumerate(conversation.turns, 1):
-            messages += [self._message("user", turn.question), self._message("assistant", turn.answer)]
-            if not last_turn_only or number == len(conversation.turns):
+    def _encode_whole(self, messages: list[ChatMessage]) -> Sample:
+        for_template = [self._for_template(message) for message in messages]
+        spans = []  # for each message that is learnt: the text before it, and the text through it
+        for index, message in enumerate(messages):
+            if message.is_learnt:
+                before = self.render(for_template[:index], True)  # with the generation prompt
+                through = self.render(for_template[: index + 1], False)
                 # A template may put a newline after the end-of-turn token, where generation has stopped.
-                spans.append((self.render(messages[:-1], True), self.render(messages, False).rstrip()))
+                spans.append((before, through.rstrip()))
 
-        text = spans[-1][1]
-        if text.count(self.image_mark) != len(conversation.images):
+        text, pictures = spans[-1][1], pictures_in(messages)
+        if text.count(self.image_mark) != len(pictures):
             raise UserError(f"the chat template does not write {self.image_mark} once for each image.")
-        image_texts = (self._image_text_of(path) for path in conversation.images)
+        image_texts = (self._image_text_of(path) for path in pictures)
         ids: list[int] = []
         is_target: list[bool] = []
         done = 0
@@ -118,16 +125,16 @@ class ChatFormat(ABC):
                 ids += piece_ids
                 is_target += [is_answer] * len(piece_ids)
             done = len(through)
-        return Sample(ids, is_target, conversation.images)
+        return Sample(ids, is_target, pictures)
 
-    def _message(self, role: str, text: str) -> Message:
-        parts: list[dict[str, str]] = []
-        for index, piece in enumerate(text.split(IMAGE_MARK)):
-            if index:
-                parts.append({"type": "image"})
-            if piece or not text:
-                parts.append({"type": "text", "text": self._special_start.sub(rf"\1{CUT}", piece)})
-        return {"role": role, "content": parts}
+    def _for_template(self, message: ChatMessage) -> Message:
+        content = []
+        for part in message.parts:
+            if isinstance(part, Picture):
+                content.append({"type": "image"})
+            else:
+                content.append({"type": "text", "text": self._special_start.sub(rf"\1{CUT}", part.text)})
+        return {"role": message.role, "content": content}
 
     def _image_text_of(self, path: Path) -> str:
         height, width = image_size(path, self.upright)
@@ -138,3 +145,10 @@ class ChatFormat(ABC):
 
     def _tokenize(self, text: str) -> list[int]:
         return [id_ for piece in text.split(CUT) for id_ in self.tokenizer.encode(piece, add_special_tokens=False).ids]
+
+
+def _messages_to_learn(conversation: Conversation, last_turn_only: bool) -> list[ChatMessage]:
+    *earlier, last = conversation.messages
+    if last_turn_only:
+        earlier = [replace(message, is_learnt=False) for message in earlier]
+    return [*earlier, last]

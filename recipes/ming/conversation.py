@@ -1,15 +1,11 @@
-"""One record of the user's file, checked and brought into one form."""
+"""A conversation, which holds its messages and also shows them as questions and answers in plain text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.data.limits import MOST_PARTS, MOST_TEXT_CHARACTERS, as_text, require_at_most
-from common.data.media_paths import find_media
-from common.errors import UserError
-
-IMAGE_MARK = "<image>"
-ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
+from recipes.shared.messages import IMAGE_MARK, Message, Text, message_from_text, parse_messages, pictures_in
+from recipes.shared.messages import ROLES as ROLES  # a released name
 
 
 class Turn(NamedTuple):
@@ -22,81 +18,38 @@ class Turn(NamedTuple):
 class Conversation:
     turns: tuple[Turn, ...]
     system: str | None = None
+    # Set by `from_messages`. `dataclasses.replace` leaves it out, so a copy with other turns follows those.
+    _messages: list[Message] = field(default_factory=list, init=False, compare=False, repr=False)
+
+    @classmethod
+    def from_messages(cls, messages: list[Message]) -> "Conversation":
+        first = 1 if messages[0].role == "system" else 0
+        turns = []
+        for question, answer in zip(messages[first::2], messages[first + 1 :: 2], strict=True):
+            turns.append(Turn(_as_text(question), _as_text(answer), tuple(pictures_in([question]))))
+        conversation = cls(tuple(turns), system=_as_text(messages[0]) if first else None)
+        conversation._messages.extend(messages)
+        return conversation
 
     @property
     def images(self) -> list[Path]:
         return [path for turn in self.turns for path in turn.images]
 
+    @property
+    def messages(self) -> list[Message]:
+        """What a chat format renders."""
+        if self._messages:
+            return list(self._messages)
+        texts = [] if self.system is None else [("system", self.system)]
+        for turn in self.turns:
+            texts += [("user", turn.question), ("assistant", turn.answer)]
+        pictures = iter(self.images)
+        return [message_from_text(role, text, pictures) for role, text in texts]
+
 
 def parse_conversation(record: Any, media_folders: list[Path]) -> Conversation:
-    """Takes `messages` with `role` and `content`, or LLaVA's `conversations` with `from` and `value`."""
-    if not isinstance(record, dict):
-        raise UserError("a record must be a JSON object with `messages` or `conversations`.")
-    for key in ("video", "videos", "audio", "audios"):
-        if record.get(key):
-            raise UserError(f"it has `{key}`, but this recipe trains on text and pictures only.")
-    listed = _one_of(record, "messages", "conversations")
-    if not isinstance(listed, list) or not listed:
-        raise UserError(f"it needs a list under `messages` or `conversations`; its keys are {list(record)}.")
-    require_at_most(MOST_PARTS, len(listed), "messages")
-    messages = [_parse_message(message, index) for index, message in enumerate(listed)]
-    require_at_most(MOST_TEXT_CHARACTERS, sum(len(text) for _, text in messages), "characters")
-
-    first = 1 if messages[0][0] == "system" else 0
-    system = messages[0][1] if first else record.get("system") or None  # ShareGPT keeps it beside the list
-    if system is not None:
-        system = as_text(system, "the system message")
-    for index, (role, _) in enumerate(messages[first:], first):
-        if role != (expected := ("user", "assistant")[(index - first) % 2]):
-            raise UserError(f"message {index} is from the {role}, but it is the {expected}'s turn.")
-    if messages[-1][0] != "assistant":
-        raise UserError("the last message must be the assistant's.")
-
-    questions, answers = ([text for _, text in messages[start::2]] for start in (first, first + 1))
-    if any(IMAGE_MARK in text for text in [system or "", *answers]):
-        raise UserError(f"{IMAGE_MARK} may stand only in the user's messages.")
-    names = _image_names(record)
-    if (marks := sum(question.count(IMAGE_MARK) for question in questions)) != len(names):
-        raise UserError(f"its text has {marks} {IMAGE_MARK}, but it lists {len(names)} images.")
-    paths = (find_media(name, media_folders) for name in names)
-    turns = [
-        Turn(question, answer, tuple(next(paths) for _ in range(question.count(IMAGE_MARK))))
-        for question, answer in zip(questions, answers, strict=True)
-    ]
-    return Conversation(tuple(turns), system)
+    return Conversation.from_messages(parse_messages(record, media_folders))
 
 
-def _one_of(record: dict[str, Any], key: str, other_key: str) -> Any:
-    """Tables exported to JSON give every row every column, so an empty value counts as absent."""
-    first, second = (None if record.get(name) in (None, "", []) else record[name] for name in (key, other_key))
-    if first is not None and second is not None and first != second:
-        raise UserError(f"it has both `{key}` and `{other_key}`. Keep one.")
-    return second if first is None else first
-
-
-def _parse_message(message: Any, index: int) -> tuple[str, str]:
-    keys = ("role", "content") if isinstance(message, dict) and "role" in message else ("from", "value")
-    if not isinstance(message, dict) or not all(key in message for key in keys):
-        raise UserError(f"message {index} needs `role` and `content`, or `from` and `value`.")
-    role, content = (message[key] for key in keys)
-    if (known := ROLES.get(str(role).strip().lower())) is None:
-        raise UserError(f"message {index} has the role {role!r}. Use system, user or assistant.")
-    if isinstance(content, list):  # transformers' own form
-        content = "".join(_part_as_text(part, index) for part in content)
-    return known, as_text(content, f"message {index}")
-
-
-def _part_as_text(part: Any, index: int) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind not in ("text", "image"):
-        raise UserError(f"message {index} has a part that is neither text nor an image.")
-    return IMAGE_MARK if kind == "image" else as_text(part.get("text"), f"message {index}")
-
-
-def _image_names(record: dict[str, Any]) -> list[str]:
-    names = _one_of(record, "images", "image")
-    names = [] if names is None else names if isinstance(names, list) else [names]
-    if not all(isinstance(name, str) for name in names):
-        raise UserError("`images` must be a path or a list of paths.")
-    require_at_most(MOST_PARTS, len(names), "images")
-    return names
+def _as_text(message: Message) -> str:
+    return "".join(part.text if isinstance(part, Text) else IMAGE_MARK for part in message.parts)

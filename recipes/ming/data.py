@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 
 from PIL.Image import Image
 
+from common.checkpointing import DATA
 from common.data.faults import BadSamples
-from common.data.media_paths import media_folders
 from common.data.records import IndexedRecords
 from common.data.scan import code_fingerprint, scan
 from common.distributed.world import World
 from common.errors import BadData, MediaError, all_problems_at_once, bad_records, list_problems
-from common.flags import CommonFlags
+from common.flags import ReadingFlags
 from common.reporting.summaries import describe_lengths
 from recipes.ming.batch import Batch, pack
 from recipes.ming.chat import ChatFormat, Sample
 from recipes.ming.conversation import parse_conversation
 from recipes.shared.images import load_image
+from recipes.shared.media_paths import media_folders
 
 
 class Measured(NamedTuple):
@@ -41,7 +42,7 @@ class ChatData:
         path: Path,
         chat: ChatFormat,
         chat_identity: Any,
-        cfg: CommonFlags,
+        cfg: ReadingFlags,
         world: World,
         *,
         max_length: int,
@@ -70,6 +71,9 @@ class ChatData:
         if len(unreadable) == len(self.samples):
             skipped = self._describe_too_long() if self.too_long else ""
             raise BadData(f"{path} has no sample left to learn from. {skipped}")
+
+    def fingerprints(self) -> dict[str, str]:
+        return {DATA: self.fingerprint}
 
     def place(self, sample: int) -> str:
         return self.records.place(self.samples[sample].record)

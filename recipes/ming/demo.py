@@ -1,6 +1,5 @@
 """--demo: a tiny random Ming learns to answer questions about generated pictures of shapes."""
 
-import json
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from PIL import Image, ImageDraw
 
 from common.checkpointing.run_folder import make_demo_folder
 from common.data.records import read_records
-from common.files import write_json
+from common.files import write_json, write_json_lines
 from common.flags import CommonFlags
 from common.reporting.summaries import tool_command
 from recipes.ming.ask import Answerer
@@ -98,7 +97,7 @@ def _write_model_and_data(folder: Path) -> None:
     (folder / "images").mkdir()
     generator = random.Random(0)
     training = [_several_turns(generator, folder, f"train-{n}") for n in range(TRAINING_PICTURES)]
-    (folder / "train.jsonl").write_text("".join(json.dumps(record) + "\n" for record in training))
+    write_json_lines(folder / "train.jsonl", training)
     held_out = [_draw(generator, folder, f"val-{n}") for n in range(HELD_OUT_PICTURES)]
     write_json(folder / "val.json", [_record(image, [turn]) for image, turns in held_out for turn in turns])
 

@@ -1,15 +1,19 @@
 """Useful floating-point operations, for MFU. Recomputation, fillers and masked attention count nothing."""
 
+from typing import TYPE_CHECKING
+
 from torch import nn
 
 from recipes.ming.batch import Batch
-from recipes.ming.model import VisionLanguageModel
+
+if TYPE_CHECKING:  # that module imports this one
+    from recipes.ming.model import VisionLanguageModel
 
 
 class FlopCounter:
     """A weight costs 2 operations a token going forward, 2 for its input's gradient and 2 for its own."""
 
-    def __init__(self, model: VisionLanguageModel) -> None:
+    def __init__(self, model: "VisionLanguageModel") -> None:
         self.model, shape = model, model.shape
         self.tower_trains = any(p.requires_grad for p in model.parts.tower_blocks.parameters())
         self.per_target = _cost(model.parts.head.weight, has_backward=True)

@@ -2,19 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Size, Tensor, nn
 
-from common.flags import CommonFlags
+from common.data.collate import attention_arguments
+from common.flags import LoraFlags
 from common.pretrained.lora import add_lora, name_without_lora
 from common.pretrained.weights import Stored
 from recipes.ming.batch import Batch
 from recipes.ming.chat import TowerInputs
+from recipes.ming.flops import FlopCounter
 from recipes.shared.decoding import KeyValueCache
 from recipes.shared.log_probs import TargetLogProbs
+from recipes.shared.vision_language import insert_media, run_layers
 
 
 class Prediction(NamedTuple):
@@ -80,30 +84,24 @@ class VisionLanguageModel(nn.Module, ABC):
         return F.linear(self.parts.final_norm(hidden[-1:] if last_only else hidden), self.parts.head.weight).float()
 
     def _decode(self, batch: Batch, **attention: Any) -> tuple[Tensor, Tensor]:
-        hidden = self.parts.embedding(batch.input_ids)  # (tokens, width)
-        additions: list[Tensor] = []
-        if batch.images is not None:
-            # A blank picture's vectors are cut to none, but stay in the graph and get zero gradients.
-            vectors, *additions = (x[: len(batch.image_positions)] for x in self.encode_images(batch.images))
-            hidden = hidden.index_copy(0, batch.image_positions, vectors)
-
-        hidden = hidden[None].clone()  # as a view, it would make the first layer compile apart from the rest
-        inputs = self.layer_inputs(hidden, batch)
-        attention |= {"cu_seq_lens_q": batch.boundaries, "max_length_q": max(batch.lengths, default=2)}
-        counts = []
-        for index, layer in enumerate(self.parts.layers):
-            hidden = layer(hidden, **inputs, **attention)
-            if isinstance(hidden, tuple):
-                hidden, layer_counts = hidden
-                counts.append(layer_counts)
-            if index < len(additions):
-                hidden = hidden.index_add(1, batch.image_positions, additions[index][None])
-        return hidden[0], torch.stack(counts) if counts else hidden.new_zeros(0, 0, 0, dtype=torch.int32)
+        embeddings = self.parts.embedding(batch.input_ids)  # (tokens, width)
+        media = [] if batch.images is None else self.encode_images(batch.images)
+        hidden = insert_media(embeddings, media, batch.image_positions)
+        inputs = self.layer_inputs(hidden, batch) | attention_arguments(batch.boundaries, batch.lengths) | attention
+        hidden, counts = run_layers(self.parts.layers, hidden, media, batch.image_positions, **inputs)
+        return hidden, torch.stack(counts) if counts else hidden.new_zeros(0, 0, 0, dtype=torch.int32)
 
     @property
     def blocks(self) -> list[nn.Module]:
         """The units that are sharded, compiled and recomputed."""
         return [*self.parts.tower_blocks, *self.parts.layers]
+
+    def count_flops(self, batch: Batch) -> float:
+        return self._flop_counter.count(batch)
+
+    @cached_property
+    def _flop_counter(self) -> FlopCounter:
+        return FlopCounter(self)
 
     def part_of(self, name: str) -> str:
         return next((part for part, prefixes in self.part_prefixes.items() if name.startswith(prefixes)), "llm")
@@ -116,11 +114,12 @@ class VisionLanguageModel(nn.Module, ABC):
         kinds = [kind for kind in ("shared_experts", "experts", "norm") if kind in module]
         return kinds[0] if kinds else module.rpartition(".")[2]
 
-    def choose_what_trains(self, parts: Container[str], cfg: CommonFlags) -> None:
+    def choose_what_trains(self, parts: Container[str], cfg: LoraFlags) -> None:
         """With LoRA, `llm` means adapters on attention and on the MLP that every token passes."""
         if cfg.lora_rank:
             in_layers = set(self.parts.layers.modules())
-            add_lora(self, [n for n, m in self.named_modules() if type(m) is nn.Linear and m in in_layers], cfg)
+            linear_layers = {name: module for name, module in self.named_modules() if type(module) is nn.Linear}
+            add_lora(self, [name for name, module in linear_layers.items() if module in in_layers], cfg)
         for name, parameter in self.named_parameters():
             if not (cfg.lora_rank and self.part_of(name) == "llm"):
                 parameter.requires_grad_(self.part_of(name) in parts)

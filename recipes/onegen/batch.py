@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.distributed.attention import sample_boundaries
+from common.data.collate import TokenRow, pack_rows
 from recipes.onegen.rows import Row, unsupervised_row
 
-FILLER = unsupervised_row([0, 0], [])  # for a rank without rows, which must still make the pass
+FILLER = unsupervised_row([0, 0], [])  # a released name; the collator makes its own
 
 
 class Batch(NamedTuple):
@@ -28,18 +28,21 @@ class Batch(NamedTuple):
 
 def pack(rows: Sequence[Row], slots: Sequence[Mapping[int, int]]) -> Batch:
     """`slots` has, for each row, the numbers of the markers whose vectors are wanted, each with its slot."""
-    packed = rows or [FILLER]
-    boundaries = sample_boundaries([len(row.ids) for row in packed])
-    ids = torch.from_numpy(np.concatenate([row.ids for row in packed]))
-    targets = torch.from_numpy(np.concatenate([row.is_target for row in packed]).nonzero()[0])
-    starts = boundaries.tolist()
-    wanted = [
-        (starts[n] + rows[n].markers[marker], slot) for n, own in enumerate(slots) for marker, slot in own.items()
-    ]
-    markers, numbers = (torch.tensor([pair[side] for pair in wanted], dtype=torch.long) for side in (0, 1))
-    positions = torch.cat([torch.arange(len(row.ids)) for row in packed])
+    packed = pack_rows([TokenRow(row.ids, row.is_target) for row in rows])
+    wanted_markers = []
+    wanted_slots: list[int] = []
+    for row, slot_of_marker in zip(rows, slots, strict=False):
+        wanted_markers.append([row.markers[marker] for marker in slot_of_marker])
+        wanted_slots += slot_of_marker.values()
     return Batch(
-        ids, positions, boundaries, [len(row.ids) for row in rows], targets - 1, ids[targets], markers, numbers
+        input_ids=packed.input_ids,
+        position_ids=packed.position_ids,
+        boundaries=packed.boundaries,
+        lengths=packed.lengths,
+        target_positions=packed.target_positions,
+        target_ids=packed.target_ids,
+        marker_positions=packed.positions_of(wanted_markers),
+        slots=torch.tensor(wanted_slots, dtype=torch.long),
     )
 
 

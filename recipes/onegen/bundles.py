@@ -6,7 +6,7 @@ several. Its vectors are numbered, so any rank may compute any of them.
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ import torch
 from numpy.random import RandomState
 from torch import Tensor
 
+from common.checkpointing import Run
 from common.data.order import count_steps, make_order
 from common.data.packing import plan_passes
 from common.data.workers import in_workers
@@ -76,6 +77,11 @@ def load_bundles(
         yield loaded
 
 
+def training_bundles(data: Queries, run: Run, cfg: DataFlags) -> Iterator[tuple[int, list[Bundle]]]:
+    """Each of the run's steps still to do, with its bundles."""
+    return load_bundles(data, ((step, run.order.of_step(step)) for step in run.steps), cfg, run.world)
+
+
 def validation_bundles(data: Queries, cfg: DataFlags, world: World) -> Iterator[Bundle]:
     """Every record once, in groups in the file's order, with the same draws each time."""
     size, samples = cfg.group_size * math.ceil(cfg.global_batch_size / cfg.group_size), range(len(data.lengths))
@@ -85,7 +91,7 @@ def validation_bundles(data: Queries, cfg: DataFlags, world: World) -> Iterator[
 
 def heaviest_batch(data: Queries, cfg: DataFlags, world: World) -> Batch:
     """For --check: the fullest pass on --devices ranks, among the first steps and the step of the longest record."""
-    first_rank = replace(world, rank=0, size=cfg.devices or world.size)  # it takes the fullest share of a pass
+    first_rank = world.as_planned(cfg.devices)  # it takes the fullest share of a pass
     order = make_order(cfg, len(data.lengths))
     longest = max(range(len(data.own_lengths)), key=data.own_lengths.__getitem__)
     steps = range(1, count_steps(cfg, order) + 1)
@@ -124,7 +130,7 @@ def _lengths(groups: list[_Group], cfg: DataFlags) -> list[int]:
 
 
 def _plan(groups: list[_Group], cfg: DataFlags, world: World) -> list[list[list[int]]]:
-    return plan_passes(_lengths(groups, cfg), world.size, cfg.micro_batch_tokens, cfg.micro_batch_size)
+    return plan_passes(_lengths(groups, cfg), world.data_size, cfg.micro_batch_tokens, cfg.micro_batch_size)
 
 
 def _make(data: Queries, groups: list[_Group], seed: tuple[int, ...], cfg: DataFlags, world: World) -> Bundle:
@@ -141,11 +147,11 @@ def _make(data: Queries, groups: list[_Group], seed: tuple[int, ...], cfg: DataF
 
     members, micro_batches = [member for group in groups for member in group.members], []
     for number, shares in enumerate(_plan(groups, cfg, world)):
-        mine = [members[index] for index in shares[world.rank]]
+        mine = [members[index] for index in shares[world.data_rank]]
         rows = [(data.documents.row if member.is_document else data.load)(member.number) for member in mine]
         if cfg.legacy_bpr:
             padding_id = data.maker.vocabulary.eos if cfg.padding_id is None else cfg.padding_id
             rows = [padded(row, cfg.max_length, padding_id) for row in rows]
         batch = pack(rows, [member.slots for member in mine])
-        micro_batches.append(batch._replace(is_legacy=cfg.legacy_bpr, seed=hash((*seed, number, world.rank))))
+        micro_batches.append(batch._replace(is_legacy=cfg.legacy_bpr, seed=hash((*seed, number, world.data_rank))))
     return Bundle(micro_batches, anchors, slots)

@@ -1,6 +1,5 @@
 """--demo: a tiny random Llama learns to look up where made-up people live, and to answer from what it finds."""
 
-import json
 import random
 from dataclasses import replace
 from itertools import product
@@ -11,7 +10,7 @@ import torch
 
 from common.checkpointing.run_folder import make_demo_folder
 from common.distributed.world import World
-from common.files import write_json
+from common.files import write_json, write_json_lines
 from common.reporting.summaries import tool_command
 from recipes.onegen.ask import answer
 from recipes.onegen.flags import DataFlags
@@ -99,7 +98,7 @@ def _write_model_and_data(folder: Path) -> None:
             messages = _turn(question.format(f"{first} {last}"), reply, **links)
             files["val" if number < HELD_OUT else "train"].append({"messages": messages})
     for name, records in files.items():
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+        write_json_lines(folder / f"{name}.jsonl", records)
     texts = [f"[INST] {one['messages'][0]['content']}[/INST] In" for one in files["db"] + files["train"]]
     write_random_model(folder / "model", train_byte_level(texts, 600, [BOS, EOS]), SIZES)
 

@@ -9,7 +9,7 @@ from common.data.faults import BadSamples
 from common.data.records import IndexedRecords
 from common.distributed.world import World
 from common.errors import BadData, UserError
-from common.flags import CommonFlags
+from common.flags import ReadingFlags
 from recipes.onegen.batch import Batch, pack_all_markers
 from recipes.onegen.rows import Row, RowMaker
 from recipes.onegen.scanning import describe, refusal, scan_conversations
@@ -32,7 +32,7 @@ def as_uid(value: Any, what: str) -> str:
 class Documents:
     """Those that have a marker. Making one is a collective: the ranks share the scan."""
 
-    def __init__(self, path: Path, maker: RowMaker, cfg: CommonFlags, world: World) -> None:
+    def __init__(self, path: Path, maker: RowMaker, cfg: ReadingFlags, world: World) -> None:
         self.maker, self.records = maker, IndexedRecords(path, world)
         measured, problems = scan_conversations(self.records, maker, self._measure, "documents", cfg, world)
         uids, lengths, kept, spelled, remarks = zip(*(one or ("", 0, 0, 0, []) for one in measured), strict=True)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from common.data.settings import Settings
 from common.distributed.world import World, pick_device
 from common.errors import UserError
 from common.pretrained.hub import find_folder, find_folder_once
@@ -14,6 +13,7 @@ from recipes.onegen.source import Source
 from recipes.onegen.templators import NAMES
 from recipes.onegen.trained import TrainedModel
 from recipes.onegen.writer import GREEDY, Sampling
+from recipes.shared.settings import Settings
 
 ADAPTERS = {"RAGEvaluator": "MultiHopQAAdapter", "EntityLinkingEvaluator": "EntityLinkingAdapter"}
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

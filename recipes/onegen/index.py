@@ -12,7 +12,7 @@ from pathlib import Path
 from common.command_line import parse_flags
 from common.distributed.job import errors_end_the_job
 from common.distributed.world import World, join_world
-from common.flags import CommonFlags
+from common.flags import ReadingFlags
 from recipes.onegen.documents import Documents
 from recipes.onegen.search import ensure_index
 from recipes.onegen.tool_flags import ModelFlags
@@ -28,7 +28,7 @@ class Config(ModelFlags):
 
 def main(cfg: Config, world: World) -> None:
     trained = cfg.open_model(world)
-    documents = Documents(cfg.db_path, trained.row_makers(cfg.workflow)[1], CommonFlags(), world)
+    documents = Documents(cfg.db_path, trained.row_makers(cfg.workflow)[1], ReadingFlags(), world)
     world.print(documents.description)
     ensure_index(cfg.output, trained, documents, world, "--output")
 

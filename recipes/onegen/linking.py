@@ -9,7 +9,7 @@ from torch import Tensor
 
 from common.distributed.world import World
 from common.errors import UserError
-from common.flags import CommonFlags
+from common.flags import ReadingFlags
 from recipes.onegen.answer_metrics import linking_metrics
 from recipes.onegen.documents import Documents
 from recipes.onegen.eval_config import EvalConfig, Prompting
@@ -153,7 +153,7 @@ def open_entities(config: EvalConfig, world: World) -> Index:
     if config.db_path is not None:
         templator = config.db_templator or "DocumentTemplator"
         form = _EntityFormat(templator, config.markers, (), 0, skipped_markers=config.skipped_markers)
-        documents = Documents(config.db_path, _EntityRows(config.trained.vocabulary, form), CommonFlags(), world)
+        documents = Documents(config.db_path, _EntityRows(config.trained.vocabulary, form), ReadingFlags(), world)
         world.print(documents.description)
         ensure_index(path, config.trained, documents, world, "file.db.cache_file_path")
     return Index(path, config.trained)

@@ -14,7 +14,7 @@ from common.command_line import parse_flags
 from common.distributed.job import errors_end_the_job
 from common.distributed.world import World, join_world
 from common.errors import UserError
-from common.flags import CommonFlags
+from common.flags import ReadingFlags
 from recipes.onegen.documents import Documents
 from recipes.onegen.queries import Queries, answers_of
 from recipes.onegen.search import Hit, Index, ensure_index
@@ -46,8 +46,8 @@ def main(cfg: Config, world: World) -> None:
     require_new(cfg.output)
     trained, index_path = cfg.open_model(world), cfg.index or cfg.output.with_suffix(".index.safetensors")
     query_maker, document_maker = trained.row_makers(cfg.workflow)
-    documents = Documents(cfg.db_path, document_maker, CommonFlags(), world)
-    data = Queries(cfg.data_path, query_maker, documents, CommonFlags(), world)
+    documents = Documents(cfg.db_path, document_maker, ReadingFlags(), world)
+    data = Queries(cfg.data_path, query_maker, documents, ReadingFlags(), world)
     ensure_index(index_path, trained, documents, world, "--index")
     index = Index(index_path, trained)
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from common.distributed.attention import PACKED_ATTENTION
 from common.distributed.sharding import parameters_on_meta
-from common.flags import CommonFlags
+from common.flags import LoraFlags
 from common.pretrained.lora import add_lora
 from common.pretrained.new_tokens import CHOSEN, NEW_ROWS, NewRows
 from common.pretrained.weights import Stored
@@ -24,7 +24,7 @@ from recipes.shared.log_probs import TargetLogProbs
 class OneGen(nn.Module):
     """Built without weights. Under LoRA, the embedding rows of `special_ids` train too."""
 
-    def __init__(self, sizes: Any, special_ids: Sequence[int] = (), cfg: CommonFlags | None = None) -> None:
+    def __init__(self, sizes: Any, special_ids: Sequence[int] = (), cfg: LoraFlags | None = None) -> None:
         super().__init__()
         with parameters_on_meta():
             stock = AutoModelForCausalLM.from_config(copy.deepcopy(sizes), dtype=torch.float32)

@@ -4,11 +4,12 @@ from array import array
 from pathlib import Path
 from typing import Any
 
+from common.checkpointing import DATA
 from common.data.faults import BadSamples
 from common.data.records import IndexedRecords
 from common.distributed.world import World
 from common.errors import BadData, UserError
-from common.flags import CommonFlags
+from common.flags import ReadingFlags
 from recipes.onegen.documents import Documents
 from recipes.onegen.rows import Row, RowMaker
 from recipes.onegen.sampling import Query
@@ -23,7 +24,7 @@ def answers_of(record: dict[str, Any]) -> list[dict[str, Any]]:
 class Queries:
     """Making one is a collective: the ranks share the scan."""
 
-    def __init__(self, path: Path, maker: RowMaker, documents: Documents, cfg: CommonFlags, world: World) -> None:
+    def __init__(self, path: Path, maker: RowMaker, documents: Documents, cfg: ReadingFlags, world: World) -> None:
         self.maker, self.documents, self.records = maker, documents, IndexedRecords(path, world)
         key = ["queries", documents.records.fingerprint, vars(documents.maker.form)]
         measured, problems = scan_conversations(self.records, maker, self._measure, key, cfg, world)
@@ -53,6 +54,9 @@ class Queries:
             )
         per_anchor = round((1 + negatives) * sum(documents.lengths) / len(documents.lengths))
         self.lengths = array("i", (own + n * per_anchor for own, n in zip(self.own_lengths, anchors, strict=True)))
+
+    def fingerprints(self) -> dict[str, str]:
+        return {DATA: self.records.fingerprint, "document file": self.documents.records.fingerprint}
 
     def place(self, sample: int) -> str:
         return self.records.place(sample)

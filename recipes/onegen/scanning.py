@@ -7,7 +7,7 @@ from common.data.records import IndexedRecords
 from common.data.scan import Scanned, code_fingerprint, scan
 from common.distributed.world import World
 from common.errors import BadData, bad_records
-from common.flags import CommonFlags
+from common.flags import ReadingFlags
 from common.reporting.summaries import describe_lengths
 from recipes.onegen.rows import RowMaker
 
@@ -29,7 +29,7 @@ def scan_conversations(
     maker: RowMaker,
     measure: Callable[[Any], list[Any]],
     key: Any,
-    cfg: CommonFlags,
+    cfg: ReadingFlags,
     world: World,
 ) -> Scanned:
     """`measure` of each record's value. A collective."""

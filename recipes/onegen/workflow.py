@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from common.checkpointing.run_folder import earlier_flags
-from common.data.settings import Settings
 from common.errors import UserError
 from common.flags import notify
 from recipes.onegen.templators import NAMES
+from recipes.shared.settings import Settings
 
 # Keys of transformers' TrainingArguments: our flag, and its type.
 TRAIN_KEYS = {

@@ -1,6 +1,5 @@
 """Long work over many records that ranks share, and that a rerun resumes on any number of them."""
 
-import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -10,7 +9,7 @@ from common.checkpointing.lock import lock_folder, require_shared
 from common.distributed.progress import progress
 from common.distributed.world import World
 from common.errors import UserError
-from common.files import digest, flush_to_disk, write_bytes
+from common.files import as_json_lines, digest, flush_to_disk, write_bytes
 
 
 def require_new(output: Path, flag: str = "--output") -> None:
@@ -64,7 +63,7 @@ class Pieces:
     def write_lines(self, label: str, work: Callable[[range], Iterable[Any]]) -> None:
         """The whole job, where the output is JSON Lines and `work` gives a piece's records. A collective."""
         for piece in self.with_progress(label):
-            self.save(piece, "".join(json.dumps(record, default=str) + "\n" for record in work(piece)).encode())
+            self.save(piece, as_json_lines(work(piece), convert=str))
         self.join(_concatenate)
 
     def _file(self, piece: range) -> Path:

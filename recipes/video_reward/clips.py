@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.distributed.attention import sample_boundaries
+from common.data.collate import FILLER_LENGTH, TokenRow, pack_rows
 from common.errors import MediaError, UserError
 from recipes.shared.qwen_tower import TowerInputs
 from recipes.video_reward.backbones import ClipShape
@@ -17,6 +17,8 @@ from recipes.video_reward.frames import resize
 from recipes.video_reward.prompts import reward_token
 from recipes.video_reward.source import Source
 from recipes.video_reward.video_file import Video, probe, read_frames
+
+NO_CLIP = ClipShape(seconds=[0, 0], duration=1, height=0, width=0)
 
 
 class LoadedClip(NamedTuple):
@@ -74,27 +76,22 @@ class ClipMaker:
 
     def pack(self, clips: Sequence[LoadedClip]) -> Clips:
         """Without clips, a filler: the rank must still make the pass."""
-        rows = [(clip.ids, clip.shape) for clip in clips] or [([0, 0], ClipShape([0, 0], 1, 0, 0))]
-        boundaries, ids = (
-            sample_boundaries([len(ids) for ids, _ in rows]),
-            torch.tensor([n for ids, _ in rows for n in ids]),
-        )
-        native = self.settings.native_positions and bool(clips)
-        positions = [
-            self.backbone.positions([n == self.placeholder_id for n in row], shape, native) for row, shape in rows
-        ]
-        read_at = [
-            [start + n for n in self._reward_positions(clip.ids)]
-            for start, clip in zip(boundaries.tolist(), clips, strict=False)
-        ]
+        packed = pack_rows([TokenRow(clip.ids) for clip in clips])
+        positions = []
+        for clip in clips:
+            is_video = [id_ == self.placeholder_id for id_ in clip.ids]
+            positions.append(self.backbone.positions(is_video, clip.shape, self.settings.native_positions))
+        if not clips:
+            positions.append(self.backbone.positions([False] * FILLER_LENGTH, NO_CLIP, native=False))
+        reward_positions = packed.positions_of([self._reward_positions(clip.ids) for clip in clips])
         return Clips(
-            ids,
-            torch.cat(positions, dim=-1),
-            boundaries,
-            [len(clip.ids) for clip in clips],
-            self.backbone.tower_inputs([clip.frames for clip in clips]),
-            (ids == self.placeholder_id).nonzero()[:, 0][: len(ids) * bool(clips)],
-            torch.tensor(read_at, dtype=torch.long).view(-1, len(self.settings.eval_dim)),
+            input_ids=packed.input_ids,
+            position_ids=torch.cat(positions, dim=-1),
+            boundaries=packed.boundaries,
+            lengths=packed.lengths,
+            video=self.backbone.tower_inputs([clip.frames for clip in clips]),
+            video_positions=packed.positions_of_token(self.placeholder_id),
+            reward_positions=reward_positions.view(-1, len(self.settings.eval_dim)),
         )
 
     def _reward_positions(self, ids: list[int]) -> list[int]:

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from common.checkpointing import DATA
 from common.data.faults import BadSamples
-from common.data.media_paths import find_media, media_folders
 from common.data.scan import cache_root, code_fingerprint, scan
 from common.distributed.world import World
 from common.errors import BadData, MediaError, UserError, all_problems_at_once, bad_records
-from common.files import digest
+from common.files import digest, file_fingerprint
 from common.reporting.summaries import describe_lengths
+from recipes.shared.media_paths import find_media, media_folders
 from recipes.video_reward.clips import ClipMaker, Clips, LoadedClip
 from recipes.video_reward.flags import RewardFlags
 from recipes.video_reward.frame_cache import FrameCache
@@ -53,6 +54,9 @@ class PairData:
         self.bad.add({n: f"{self.place(n)}: {fault}" for n, (_, fault) in enumerate(measured) if fault}, world)
         if len(self.bad.problems) == len(pairs):
             raise BadData(f"no pair of {path} has two readable clips. Check --data-dir.")
+
+    def fingerprints(self) -> dict[str, str]:
+        return {DATA: file_fingerprint(self.path)}
 
     def place(self, sample: int) -> str:
         return self.pairs[sample].place

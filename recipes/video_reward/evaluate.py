@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from common.command_line import parse_flags
-from common.data.media_paths import media_folders
 from common.data.records import read_records
 from common.data.scan import cache_root
 from common.distributed.job import errors_end_the_job
 from common.distributed.world import World, join_world
 from common.errors import UserError, list_problems
 from common.files import digest, write_json
-from common.flags import CommonFlags
+from common.flags import ReadingFlags
+from recipes.shared.media_paths import media_folders
 from recipes.shared.resumable_work import require_new
 from recipes.video_reward.accuracy import accuracies
 from recipes.video_reward.pairs import OVERALL, Clip, Pair, PairFile
@@ -74,7 +74,7 @@ def main(cfg: Config, world: World) -> None:
     world.print(description)
     clips = list(dict.fromkeys(clip for pair in pairs for clip in pair.clips))
     key = world.on_main(lambda: scores_key(scorer, clips, folders, cfg))
-    output = cfg.output or cache_root(CommonFlags()) / f"scores-{digest(key)}.jsonl"
+    output = cfg.output or cache_root(ReadingFlags()) / f"scores-{digest(key)}.jsonl"
     if cfg.output:
         require_new(output)
     if not world.on_main(output.exists):

@@ -1,4 +1,4 @@
-"""The flags that say what the model is, what trains and which pairs are read; and train.sh's own spellings."""
+"""The flags that this folder reads, and their checks. train_video_reward.py declares and explains each one."""
 
 import math
 import re
@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import tyro
 
+from common.data.script_files import PROJECT
 from common.flags import UNSET, CommonFlags, HiddenSwitch, NeededCount, NeededNumber, Switch, notify
 from recipes.video_reward.mindspeed import read_data_json, read_model_json
 from recipes.video_reward.settings import ModelChoices, RewardSettings
@@ -24,88 +25,45 @@ DEFAULT_LORA = {
 
 @dataclass
 class RewardFlags(ModelChoices, CommonFlags):
-    # --- Prompt and rewards (unset: as the checkpoint)
+    """Scripts that were copied from the first release inherit their flags from here, so the defaults must agree."""
+
     output_dim: int | None = None
-    """Rows of the head: one for each dimension (the default), or 1, shared by the reward tokens."""
-
-    # --- LoRA
     lora_rank: NeededCount = UNSET
-    """Rank of the LoRA adapters. 0: train the decoder itself. Default: the checkpoint's, or 64."""
     lora_dropout: NeededNumber = UNSET
-    """Dropout on the adapters' input. Default: the checkpoint's, or 0.05."""
     use_rslora: bool | None = None
-    """Scale the adapters by alpha / sqrt(rank)."""
     vision_lora: bool | None = None
-    """Adapt the tower and the merger too, and freeze their own weights."""
     num_lora_modules: int | None = None
-    """Adapt only so many linear layers, from the end."""
     lora_namespan_exclude: tuple[str, ...] = ()
-    """Layers whose name holds one of these get no adapter. Heads and embeddings never do."""
-
-    # --- What trains
     freeze_vision_tower: bool = False
-    """Leave the tower as it is."""
     freeze_llm: bool = False
-    """Without LoRA: leave the decoder as it is."""
     tune_merger: Switch = True
-    """Train the layers between the tower and the decoder."""
-
-    # --- Which pairs are read
     val_fraction: float = 0.02
-    """Without --val-path: the share of the pairs held out, by whole prompts. 0: no validation."""
     use_tied_data: Switch = True
-    """False drops the pairs that are tied on every dimension."""
     max_samples: int | None = None
-    """Read only so many training pairs."""
     val_max_samples: int | None = None
-    """Read only so many validation pairs."""
     max_length: int = 6144
-    """A clip with more tokens, prompt included, is refused at the start."""
     frame_cache_gib: float = 0
-    """Keep up to so much of the sampled frames under --cache-dir. 0: decode every time."""
-
-    # --- MindSpeed-MM's files
     mm_data: Path | None = None
-    """MindSpeed-MM's data.json. Any flag overrides it."""
     mm_model: Path | None = None
-    """MindSpeed-MM's model.json. Any flag overrides it."""
-
-    # --- For the original's launch scripts
     global_batch_size: NeededCount = UNSET
-    """Pairs per optimizer step. Default: 4 for each rank, at the run's first start."""
     per_device_train_batch_size: int = 1
-    """Times the next flag and the ranks: the default of --global-batch-size."""
     gradient_accumulation_steps: int = 4
-    """Only a factor of that default. --micro-batch-tokens decides the passes."""
     logging_epochs: float = 0
-    """Where --log-every is not given. 0: every step."""
     eval_epochs: float = 0.1
-    """Where --eval-every is not given. 0: only after the last step."""
     save_epochs: float = 0.25
-    """Where --save-every is not given. 0: only by the clock."""
-
     lora_enable: HiddenSwitch = None
-    """False: --lora-rank 0."""
     use_special_tokens: HiddenSwitch = None
-    """train.sh's way to choose --reward-token special."""
     bf16: HiddenSwitch = None
-    """train.sh's spelling of --precision."""
     torch_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """train.sh's spelling of --precision."""
     lr_scheduler_type: Literal["constant_with_warmup", "constant", "linear", "cosine"] | None = None
-    """train.sh's spelling of --lr-schedule."""
     eval_strategy: Literal["steps", "epoch", "no"] = "steps"
-    """train.sh's way to validate each epoch, or not at all."""
     deepspeed: str | None = None
-    """Accepted and unused."""
     per_device_eval_batch_size: int | None = None
-    """Accepted and unused."""
     save_full_model: bool = False
-    """Accepted and unused."""
     local_rank: int = 0
-    """Accepted and unused."""
     template: tyro.conf.Suppress[list[str] | None] = None  # so that a checkpoint can be exported without --prompts
 
+    flags_explained_in = (PROJECT / "train_video_reward.py",)
     flag_aliases: ClassVar[Mapping[str, str]] = {
         "model_name_or_path": "load",
         "output_dir": "save",
@@ -119,7 +77,7 @@ class RewardFlags(ModelChoices, CommonFlags):
         "gradient_checkpointing": "recompute",
         "dataloader_num_workers": "num_workers",
     }
-    leave_results_alone = CommonFlags.leave_results_alone | {
+    flags_allowed_to_change_on_resume = CommonFlags.flags_allowed_to_change_on_resume | {
         *("base_model", "checkpoint_step", "prompts", "template", "mm_data", "mm_model", "max_length"),
         *("frame_cache_gib", "per_device_train_batch_size", "gradient_accumulation_steps", "val_max_samples"),
         *("logging_epochs", "eval_epochs", "save_epochs", "eval_strategy", "per_device_eval_batch_size"),

@@ -1,6 +1,5 @@
 """Which frames of a clip the model sees, and at what size."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import MediaError
+from recipes.shared.qwen_grids import resized_size
 
 SampleType = Literal["uniform", "multi_pts"]
 
@@ -42,14 +42,7 @@ class FrameRule:
         """In multiples of `unit`, the side of the square that becomes one token."""
         if max(height, width) > MOST_ASPECT_RATIO * min(height, width):
             raise MediaError(f"its frames, of {width} x {height}, are too narrow.")
-        sides = [max(1, round(side / unit)) for side in (height, width)]
-        if math.prod(sides) * unit**2 > self.max_frame_pixels:
-            scale = math.sqrt(height * width / self.max_frame_pixels)
-            sides = [max(1, math.floor(side / scale / unit)) for side in (height, width)]
-        elif math.prod(sides) * unit**2 < self.min_frame_pixels:
-            scale = math.sqrt(self.min_frame_pixels / (height * width))
-            sides = [math.ceil(side * scale / unit) for side in (height, width)]
-        return sides[0] * unit, sides[1] * unit
+        return resized_size(height, width, unit, self.min_frame_pixels, self.max_frame_pixels)
 
 
 def resize(frames: Tensor, size: tuple[int, int]) -> Tensor:

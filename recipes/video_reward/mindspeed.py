@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, get_args
 
-from common.data.settings import Settings
+from recipes.shared.settings import Settings
 from recipes.video_reward.frames import SampleType
 from recipes.video_reward.prompts import TemplateType
 from recipes.video_reward.settings import Pooling

@@ -5,17 +5,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 from transformers import AutoModel
 
+from common.data.collate import attention_arguments
 from common.data.text_files import read_json_object
-from common.distributed.attention import PACKED_ATTENTION
 from common.distributed.sharding import fill_rows, parameters_on_meta
 from common.errors import UserError
-from common.flags import CommonFlags
+from common.flags import LoraFlags
 from common.pretrained.lora import add_lora, is_lora_weight, lora_flags
 from common.pretrained.new_tokens import NEW_ROWS, NewRows
+from common.pretrained.weights import Stored
 from recipes.shared.flops import causal_pairs, flops_per_token, matrices_of
+from recipes.shared.vision_language import insert_media, run_layers
 from recipes.video_reward.backbones import PIXELS
 from recipes.video_reward.clips import Clips
 from recipes.video_reward.source import Source
@@ -34,7 +36,6 @@ class RewardModel(nn.Module):
             self.model = AutoModel.from_config(copy.deepcopy(self.backbone.sizes), dtype=torch.float32)
             self.rm_head = nn.Linear(self.decoder.config.hidden_size, source.settings.output_dim, bias=False)
         self.backbone.prepare(self.model)
-        self.decoder.config._attn_implementation = PACKED_ATTENTION
         self.new_rows: NewRows | None = None
         for name, values in _pixel_statistics(source).items():
             self.register_buffer(name, 255 * torch.tensor(values), persistent=False)
@@ -52,30 +53,22 @@ class RewardModel(nn.Module):
         decoder, pixels = self.decoder, clips.video[PIXELS]
         per_channel = (3, *[1] * (pixels.ndim - 2))
         pixels = (pixels - self.pixel_mean.view(per_channel)) / self.pixel_std.view(per_channel)
-        # A blank video's vectors are cut to none, but stay in the graph and get zero gradients.
-        vectors, *additions = (
-            x[: len(clips.video_positions)] for x in self.backbone.encode(self.model, pixels, clips.video)
-        )
-        table = decoder.embed_tokens
-        hidden = (
-            table(clips.input_ids) if self.new_rows is None else self.new_rows.embed("input", table, clips.input_ids)
-        )
-        # As a view, it would make the first layer compile apart from the rest.
-        hidden = hidden.index_copy(0, clips.video_positions, vectors)[None].clone()  # (1, tokens, width)
+        media = self.backbone.encode(self.model, pixels, clips.video)
+        if self.new_rows is None:
+            embeddings = decoder.embed_tokens(clips.input_ids)  # (tokens, width)
+        else:
+            embeddings = self.new_rows.embed("input", decoder.embed_tokens, clips.input_ids)
+        hidden = insert_media(embeddings, media, clips.video_positions)
 
         inputs = {"position_embeddings": decoder.rotary_emb(hidden, clips.position_ids)}
-        inputs |= {"cu_seq_lens_q": clips.boundaries, "max_length_q": max(clips.lengths, default=2)}
-        for index, layer in enumerate(decoder.layers):
-            hidden = layer(hidden, **inputs)
-            if index < len(additions):
-                hidden = hidden.index_add(1, clips.video_positions, additions[index][None])
+        inputs |= attention_arguments(clips.boundaries, clips.lengths)
+        hidden, _ = run_layers(decoder.layers, hidden, media, clips.video_positions, **inputs)
 
         if self.pooling == "mean" and clips.lengths:
-            states = torch.stack(
-                [one.mean(0, keepdim=True) for one in decoder.norm(hidden[0]).float().split(clips.lengths)]
-            )
+            by_clip = decoder.norm(hidden).float().split(clips.lengths)
+            states = torch.stack([own.mean(0, keepdim=True) for own in by_clip])  # (clips, 1, width)
         else:
-            states = decoder.norm(hidden[0, clips.reward_positions]).float()  # (clips, dimensions, width)
+            states = decoder.norm(hidden[clips.reward_positions]).float()  # (clips, dimensions, width)
         return (states * self.rm_head.weight.float()).sum(-1)  # a head of one row serves every dimension
 
     def part_of(self, name: str) -> str:
@@ -85,6 +78,9 @@ class RewardModel(nn.Module):
         if is_lora_weight(name) or name.startswith(f"model.{self.backbone.decoder}."):
             return "llm"
         return "merger" if name.removeprefix("model.").startswith(self.backbone.mergers) else "vision"
+
+    def stored_as(self, name: str, shape: Size) -> Stored:
+        return self.source.stored_as(name, shape)
 
     def choose_what_trains(self, flags: Mapping[str, Any]) -> None:
         """A checkpoint's own adapters go on training if they are the ones asked for; otherwise they are merged."""
@@ -121,7 +117,7 @@ class RewardModel(nn.Module):
         """For scoring in bf16, as in training. Merged weights would round a small update away."""
         if self.source.adapters:
             lora = self.source.start.lora
-            flags = CommonFlags(lora_rank=lora["lora_rank"], lora_alpha=lora["lora_alpha"])
+            flags = LoraFlags(lora_rank=lora["lora_rank"], lora_alpha=lora["lora_alpha"])
             add_lora(self, list(self.source.adapters), flags, use_rslora=lora["use_rslora"])
             self.source.merges_adapters = False
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from numpy.random import RandomState
 
 from common.data.limits import as_text
-from common.data.media_paths import require_local
 from common.errors import BadData, UserError, describe_bad, list_problems, suggestion
 from common.flags import notify
+from recipes.shared.media_paths import require_local
 from recipes.video_reward.table import Table, column_key, read_table
 
 COLUMNS = ("path_A", "path_B", "prompt")

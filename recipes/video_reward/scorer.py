@@ -14,7 +14,7 @@ from common.data.packing import plan_passes
 from common.distributed.tuning import tune_blocks
 from common.distributed.world import World, pick_device
 from common.errors import UserError
-from common.flags import CommonFlags, Precision, compute_dtype, notify
+from common.flags import DeviceFlags, Precision, compute_dtype, notify
 from common.pretrained.hub import find_folder, find_folder_once
 from common.pretrained.weights import load_unsharded
 from recipes.video_reward.clips import ClipMaker, Clips
@@ -75,7 +75,7 @@ class Scorer:
         load_unsharded(model, self.source.weights, self.source.stored_as, self.device, self.dtype)
         model.load_adapters()
         if self.recompute:
-            tune_blocks(model.blocks, CommonFlags(recompute=True, no_compile=True), self.device)
+            tune_blocks(model.blocks, DeviceFlags(recompute=True, no_compile=True), self.device)
         return model
 
     def __call__(

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from common.data.media_paths import find_media
-from common.data.settings import Settings
 from common.data.workers import in_workers
 from common.distributed.progress import say
 from common.distributed.world import World
 from common.errors import MediaError, UserError
 from common.files import file_stamp
 from common.flags import UNSET, NeededPath, NeededText, Precision
+from recipes.shared.media_paths import find_media
 from recipes.shared.resumable_work import Pieces
+from recipes.shared.settings import Settings
 from recipes.video_reward.clips import Clips
 from recipes.video_reward.mindspeed import read_data_json
 from recipes.video_reward.pairs import OVERALL, Clip

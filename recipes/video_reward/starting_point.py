@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from common.data.settings import Settings
 from common.errors import UserError
 from common.pretrained.export_record import read_record
 from common.pretrained.model_folder import ModelFolder
-from common.pretrained.weight_files import read_weight_file
+from recipes.shared.settings import Settings
+from recipes.shared.weight_files import read_weight_file
 from recipes.video_reward.prompts import CONSTANTS, reward_token
 
 THEIR_CONFIG, THEIR_DIMENSIONS = "model_config.json", ("VQ", "MQ", "TA")

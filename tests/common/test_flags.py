@@ -70,3 +70,10 @@ def test_other_flags_still_apply_to_a_demo():
 def test_mistakes(line, message):
     with pytest.raises(UserError, match=message):
         parse(line)
+
+
+@pytest.mark.parametrize("name", ["flags_allowed_to_change_on_resume", "leave_results_alone"])
+def test_the_flags_that_may_change_go_by_both_names(name):
+    mine = type("Mine", (Config,), {name: frozenset({"gamma"})})
+    assert mine.flags_allowed_to_change_on_resume == mine.leave_results_alone == {"gamma"}
+    assert "processor_path" in Config.leave_results_alone

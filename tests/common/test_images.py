@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from common.data.media_paths import find_media
 from common.errors import UserError
 from recipes.shared.images import image_size, load_image
+from recipes.shared.media_paths import find_media
 
 GREYS = np.arange(0, 240, 20, dtype=np.uint8).reshape(3, 4)
 

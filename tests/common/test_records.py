@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from common.data.records import read_records
 from common.errors import UserError
+from common.files import append_json_lines, write_json_lines
 
 VALUES = st.recursive(st.none() | st.integers() | st.text(), lambda inner: st.lists(inner, max_size=3), max_leaves=5)
 RECORDS = st.lists(st.dictionaries(st.text(max_size=4), VALUES, max_size=3), min_size=1, max_size=4)
@@ -81,3 +82,10 @@ def test_every_bad_line_is_named_at_once(path, encoding):
     with pytest.raises(UserError, match="3 of 5 records") as caught:
         read_records(path)
     assert re.findall(r"\(line (\d)\)", str(caught.value)) == ["1", "4", "6"]
+
+
+def test_written_lines_read_back_whatever_their_text(tmp_path):
+    records = [{"text": "one\u2028line\x85, 猫, half \ud83d"}, {"text": "=1+1\n"}]
+    write_json_lines(tmp_path / "out.jsonl", records[:1])
+    append_json_lines(tmp_path / "out.jsonl", records[1:])
+    assert [json.loads(line) for line in (tmp_path / "out.jsonl").read_text("ascii").splitlines()] == records

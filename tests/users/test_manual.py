@@ -5,6 +5,7 @@ import importlib
 import os
 import pty
 import re
+import runpy
 import shlex
 import shutil
 import termios
@@ -16,6 +17,7 @@ import torch
 from pytest import approx
 
 from common.command_line import parse_flags
+from common.flags import CommonFlags
 from recipes.ming.batch import pack
 from tests.cases import CASES
 from tests.launcher import ROOT, launch, metrics
@@ -100,16 +102,32 @@ def test_copy_and_modify(tmp_path):
 
 @pytest.mark.parametrize("module", SCRIPTS + TOOLS)
 def test_help_explains_every_flag_in_groups(module, capsys):
-    text = help_of(module, capsys)
-    groups = re.findall(
-        r"^\S.*:\n((?:  .*\n)+)", text.partition(importlib.import_module(module).__doc__.strip())[2], re.MULTILINE
-    )
-    entries = [re.split(r"^  (?=\S)", group, flags=re.MULTILINE)[1:] for group in groups]
-    fields = [
-        one for one in dataclasses.fields(importlib.import_module(module).Config) if "Suppress" not in str(one.type)
-    ]
-    assert max(map(len, entries)) <= 16 and sum(map(len, entries)) >= len(fields)
-    assert [entry for group in entries for entry in group if not re.search(r"  (?!Default|Required)\S", entry)] == []
+    assert_explains_every_flag(help_of(module, capsys), importlib.import_module(module).Config)
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("tests/released/*/train_*.py")), ids=lambda path: path.stem)
+def test_a_released_script_keeps_its_help(script):
+    assert_explains_every_flag(launch(script, "--help").output, runpy.run_path(script)["Config"])
+
+
+def assert_explains_every_flag(text, config):
+    sections = re.split(r"^ *-{20,} *$", text.partition("usage:")[2], flags=re.MULTILINE)[1:]
+    entries = [re.findall(r"^  \S.*\n(?:   +\S.*\n)*", section + "\n", re.MULTILINE) for section in sections]
+    shown = [field for field in dataclasses.fields(config) if "Suppress" not in str(field.type)]
+    assert max(map(len, entries)) <= 16 and sum(map(len, entries)) > len(shown)
+    unexplained = [entry for section in entries for entry in section if not re.search(r"\S\s\s+[^(\s]", entry)]
+    assert unexplained == []
+
+
+@pytest.mark.parametrize("module", SCRIPTS)
+def test_a_script_declares_its_own_flags_with_the_defaults_that_released_scripts_inherit(module):
+    config = importlib.import_module(module).Config
+    common = {field.name for field in dataclasses.fields(CommonFlags)}
+    own = [field.name for field in dataclasses.fields(config) if field.name not in common]
+    undeclared = [name for name in own if name not in config.__annotations__]
+    assert set(undeclared) <= {"keys", "hub_files", "model_class", "template"}  # these are no flags
+    released = runpy.run_path(ROOT / f"tests/released/d7ed3e8/{module}.py")["Config"]
+    assert dataclasses.asdict(config()).items() >= dataclasses.asdict(released()).items()
 
 
 def test_documented_commands_use_real_flags(capsys):

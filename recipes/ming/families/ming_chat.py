@@ -16,6 +16,7 @@ from recipes.ming.chat import ChatFormat, Message, TowerInputs
 from recipes.ming.families import qwen_positions
 from recipes.ming.families.ming_config import MingConfig
 from recipes.shared import qwen_tower
+from recipes.shared.qwen_grids import cut_into_patches, resized_size
 
 CONTROL_TOKENS = ["<|endoftext|>", "<role>", "</role>", "<imagePatch>", "<image>", "</image>"]
 ROLE_NAMES = {"system": "SYSTEM", "user": "HUMAN", "assistant": "ASSISTANT"}
@@ -27,14 +28,7 @@ def fit(height: int, width: int, unit: int, min_pixels: int, max_pixels: int) ->
     """The nearest size in whole units whose area lies within the bounds."""
     if max(height, width) / min(height, width) > MAX_ASPECT_RATIO:
         raise ValueError(f"one side is more than {MAX_ASPECT_RATIO} times the other.")
-    units = [max(1, round(side / unit)) for side in (height, width)]
-    if math.prod(units) * unit**2 > max_pixels:
-        shrink = math.sqrt(height * width / max_pixels)
-        units = [max(1, math.floor(side / shrink / unit)) for side in (height, width)]
-    elif math.prod(units) * unit**2 < min_pixels:
-        grow = math.sqrt(min_pixels / (height * width))
-        units = [math.ceil(side * grow / unit) for side in (height, width)]
-    return units[0] * unit, units[1] * unit
+    return resized_size(height, width, unit, min_pixels, max_pixels)
 
 
 class MingChat(ChatFormat):
@@ -83,11 +77,9 @@ class MingChat(ChatFormat):
         for height, width in self._sizes(image.height, image.width):
             image = image.resize((width, height), Image.Resampling.BICUBIC)
         pixels = (torch.from_numpy(np.array(image)) / 255 - self.mean) / self.std  # (height, width, 3)
-        patch, merge = self.tower.patch_size, self.tower.spatial_merge_size
-        blocks = pixels.view(height // self.unit, merge, patch, width // self.unit, merge, patch, 3)
-        patches = blocks.permute(0, 3, 1, 4, 6, 2, 5).reshape(-1, 3, 1, patch, patch)
-        rows = patches.expand(-1, -1, self.tower.temporal_patch_size, -1, -1).flatten(1)
-        return rows, (1, height // patch, width // patch)
+        frames = pixels.permute(2, 0, 1).expand(self.tower.temporal_patch_size, -1, -1, -1)  # a picture is a still clip
+        rows, grid = cut_into_patches(self.tower, frames)
+        return rows.flatten(1), grid
 
 
 def _processor_file(folder: Path, name: str) -> Path:

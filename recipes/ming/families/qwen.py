@@ -1,6 +1,7 @@
 """Qwen2.5-VL, Qwen3-VL and Qwen3-VL-MoE."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from PIL.Image import Image
@@ -14,6 +15,7 @@ from recipes.ming.families import qwen_positions
 from recipes.ming.families.stock import StockChat, StockModel
 from recipes.ming.model import Shape
 from recipes.shared import qwen_tower
+from recipes.shared.vision_language import QwenArchitecture
 
 
 class SparseLayer(nn.Module):
@@ -22,10 +24,8 @@ class SparseLayer(nn.Module):
     def __init__(self, stock: Any) -> None:
         super().__init__()
         self.self_attn, self.mlp = stock.self_attn, stock.mlp
-        self.input_layernorm, self.post_attention_layernorm = (
-            stock.input_layernorm,
-            stock.post_attention_layernorm,
-        )
+        self.input_layernorm = stock.input_layernorm
+        self.post_attention_layernorm = stock.post_attention_layernorm
 
     def forward(self, x: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
         x = x + self.self_attn(self.input_layernorm(x), attention_mask=None, **inputs)[0]  # (1, tokens, width)
@@ -42,29 +42,30 @@ class Qwen(StockModel):
         for index, layer in enumerate(layers):
             if hasattr(layer.mlp, "experts"):
                 layers[index], self.routers = SparseLayer(layer), ("all",)
-        self.parts = self.find_parts(qwen_tower.use_packed_path(self.model.visual).blocks)
-        mergers = ("model.visual.merger.", "model.visual.deepstack_merger_list.")
-        self.part_prefixes = {"projector": mergers, "vision": ("model.visual.",)}
+        self.adopt(QwenArchitecture(self.stock_config))
         active_share = text.num_experts_per_tok / text.num_experts if self.routers else 1.0
-        self.shape = Shape(self.attention_width, tower.hidden_size, tower.spatial_merge_size**2, active_share)
+        patches_per_token = tower.spatial_merge_size**2
+        self.shape = Shape(self.attention_width, self.architecture.tower_width, patches_per_token, active_share)
 
     @property
     def decoder(self) -> Any:
         return self.model.language_model
 
     def encode_images(self, images: TowerInputs) -> list[Tensor]:
-        output = self.model.visual(**images)
-        return [output.pooler_output, *getattr(output, "deepstack_features", [])]
+        return self.architecture.encode(self.model, images["hidden_states"], images)
 
     def tower_attention_pairs(self, images: TowerInputs) -> int:
-        return qwen_tower.attention_pairs(self.stock_config.vision_config, images)
+        return self.architecture.attention_pairs(images["hidden_states"], images)
 
     def stored_as(self, name: str, shape: Size) -> Stored:
         """The hub has Qwen2.5-VL under older names, and Qwen3-VL's experts with their axes swapped."""
-        older = name.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
-        key = older if older in self.source.tensors else name
+        key = self._key_of_parameter.get(name, name)
         is_swapped = ".experts." in key and key in self.source.tensors and self.source.tensors[key].shape != shape
         return Stored([key], transposed=is_swapped)
+
+    @cached_property
+    def _key_of_parameter(self) -> dict[str, str]:
+        return {self.architecture.current_name(key): key for key in self.source.tensors}
 
 
 class QwenChat(StockChat):

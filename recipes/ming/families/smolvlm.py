@@ -13,29 +13,24 @@ from common.pretrained.model_folder import ModelFolder
 from recipes.ming.chat import TowerInputs
 from recipes.ming.families.stock import StockChat, StockModel
 from recipes.ming.model import Shape
-from recipes.shared import smolvlm_tower
+from recipes.shared.vision_language import SmolVLMArchitecture
 
 
 class SmolVLM(StockModel):
     def __init__(self, source: ModelFolder) -> None:
         super().__init__(source)
-        self.parts = self.find_parts(smolvlm_tower.use_packed_path(self.model.vision_model).encoder.layers)
-        self.part_prefixes = {"projector": ("model.connector.",), "vision": ("model.vision_model.",)}
-        self.shape = Shape(
-            self.attention_width, self.stock_config.vision_config.hidden_size, self.stock_config.scale_factor**2
-        )
+        self.adopt(SmolVLMArchitecture(self.stock_config))
+        self.shape = Shape(self.attention_width, self.architecture.tower_width, self.stock_config.scale_factor**2)
 
     @property
     def decoder(self) -> Any:
         return self.model.text_model
 
     def encode_images(self, images: TowerInputs) -> list[Tensor]:
-        patches = smolvlm_tower.encode(self.model.vision_model, images["tiles"])  # (tiles, patches, tower width)
-        return [self.model.connector(patches).flatten(0, 1)]
+        return self.architecture.encode(self.model, images["tiles"], images)
 
     def tower_attention_pairs(self, images: TowerInputs) -> int:
-        tiles, tower = images["tiles"], self.stock_config.vision_config
-        return len(tiles) * (tiles.size(-1) // tower.patch_size) ** 4 * tower.num_hidden_layers
+        return self.architecture.attention_pairs(images["tiles"], images)
 
 
 class SmolVLMChat(StockChat):

@@ -16,10 +16,13 @@ from common.pretrained.weights import Stored
 from recipes.ming.batch import Batch
 from recipes.ming.chat import ChatFormat, Message
 from recipes.ming.model import Parts, VisionLanguageModel
+from recipes.shared.vision_language import Architecture
 
 
 class StockModel(VisionLanguageModel):
     """Takes the stock model's modules. Its own `forward` would build masks and wait for the device."""
+
+    architecture: Any  # set by `adopt`
 
     def __init__(self, source: ModelFolder) -> None:
         super().__init__()
@@ -37,6 +40,14 @@ class StockModel(VisionLanguageModel):
     @property
     def attention_width(self) -> int:
         return self.decoder.layers[0].self_attn.q_proj.out_features
+
+    def adopt(self, architecture: Architecture) -> None:
+        """A family calls this once it has replaced any layers. It finds the parts, and switches to packed attention."""
+        self.architecture = architecture
+        architecture.prepare(self.model)
+        self.parts = self.find_parts(self.model.get_submodule(architecture.tower_blocks))
+        mergers = tuple(f"model.{path}." for path in architecture.mergers)
+        self.part_prefixes = {"projector": mergers, "vision": (f"model.{architecture.tower}.",)}
 
     def find_parts(self, tower_blocks: nn.ModuleList) -> Parts:
         decoder = self.decoder
@@ -56,10 +67,13 @@ class StockModel(VisionLanguageModel):
         head = self.lm_head.weight
         names = [name for name, weight in self.named_parameters(remove_duplicate=False) if weight is head]
         keys = [self.stored_as(name, head.shape).keys[0] for name in names]
-        return all(key in self.source.tensors for key in keys) and not all(
-            torch.equal(*(self.source.read(key, start, start + 4096).float() for key in keys))
-            for start in range(0, len(head), 4096)
-        )
+        if any(key not in self.source.tensors for key in keys):
+            return False
+        for start in range(0, len(head), 4096):
+            embedding_rows, head_rows = (self.source.read(key, start, start + 4096).float() for key in keys)
+            if not torch.equal(embedding_rows, head_rows):
+                return True
+        return False
 
 
 class StockChat(ChatFormat):

@@ -1,0 +1,39 @@
+"""The model that a run starts from: building it from the flags, and writing it back once it is trained."""
+
+from typing import Any
+
+from common.checkpointing import MODEL, Run
+from common.checkpointing.export import TrainedWeights
+from common.distributed import World
+from common.pretrained import ModelFolder, find_folder_once
+from common.training import StartingModel
+from recipes.grpo_audio.model import AudioLM
+from recipes.grpo_audio.source import compile_decoding, export_audio_model, find_reference, shard_and_load
+
+
+class StartingPolicy(StartingModel):
+    """The policy, and the `reference` of the KL term, which is None at --beta 0."""
+
+    model: AudioLM
+    weights: ModelFolder
+
+    def __init__(self, cfg: Any, world: World) -> None:
+        super().__init__(cfg, world)
+        self.weights = ModelFolder(find_folder_once(cfg.load, world))
+        self.model = AudioLM(self.weights, cfg.rates(), cfg)
+        self.reference = find_reference(self.model, cfg.beta, cfg, world)
+
+    def fingerprints(self) -> dict[str, str]:
+        fingerprints = {MODEL: self.weights.fingerprint()}
+        if self.reference is not None:
+            fingerprints["reference model"] = self.reference.source.fingerprint()
+        return fingerprints
+
+    def load_sharded(self) -> None:
+        super().load_sharded()
+        compile_decoding(self.model, self.cfg, self.world.device)
+        if self.reference is not None and self.reference is not self.model:
+            shard_and_load(self.reference, self.cfg, self.world, always_fsdp=False)
+
+    def write_export(self, trained: TrainedWeights, run: Run) -> None:
+        export_audio_model(self.model, trained, self.layout, self.cfg.reward_format, run.folder)

@@ -1,0 +1,33 @@
+"""The model that a run starts from: building it from the flags, and writing it back once it is trained."""
+
+from typing import Any
+
+from common.checkpointing import MODEL, Run
+from common.checkpointing.export import TrainedWeights, write_export
+from common.distributed import World
+from common.pretrained import ModelFolder, find_folder_once
+from common.training import StartingModel
+from recipes.ming.families import build_model, processor_fingerprint
+from recipes.ming.model import VisionLanguageModel
+
+
+class StartingVLM(StartingModel):
+    model: VisionLanguageModel
+    weights: ModelFolder
+
+    def __init__(self, cfg: Any, world: World) -> None:
+        super().__init__(cfg, world)
+        self.weights = ModelFolder(find_folder_once(cfg.load, world))
+        self.processor = self.weights.path
+        if cfg.processor_path:
+            self.processor = find_folder_once(cfg.processor_path, world, "--processor-path")
+        self.model, self.chat = build_model(self.weights, self.processor)
+        self.model.choose_what_trains(cfg.rates(), cfg)
+        self.processor_fingerprint = world.on_main(lambda: processor_fingerprint(self.processor))
+        self.chat_identity = [self.weights.config, self.processor_fingerprint]  # for the cached scan of the data
+
+    def fingerprints(self) -> dict[str, str]:
+        return {MODEL: self.weights.fingerprint(), "processor": self.processor_fingerprint}
+
+    def write_export(self, trained: TrainedWeights, run: Run) -> None:
+        write_export(self.model, trained, self.weights, self.layout, self.processor, run.folder)

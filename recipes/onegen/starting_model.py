@@ -1,0 +1,27 @@
+"""The model that a run starts from: building it from the flags, and writing it back once it is trained."""
+
+from common.checkpointing import MODEL, Run
+from common.checkpointing.export import TrainedWeights
+from common.distributed import World
+from common.training import StartingModel
+from recipes.onegen.flags import DataFlags
+from recipes.onegen.inputs import open_source
+from recipes.onegen.model import OneGen
+from recipes.onegen.source import export_onegen
+
+
+class StartingOneGen(StartingModel):
+    model: OneGen
+
+    def __init__(self, cfg: DataFlags, world: World) -> None:
+        super().__init__(cfg, world)
+        self.source = open_source(cfg, world)
+        self.weights = self.source.weights  # with rows for the new tokens
+        self.model = OneGen(self.source.sizes, self.source.special_ids, cfg)
+        world.print(f"{len(self.source.weights.new_ids)} new tokens.")
+
+    def fingerprints(self) -> dict[str, str]:
+        return {MODEL: self.source.folder.fingerprint(), "tokenizer": self.source.vocabulary.fingerprint()}
+
+    def write_export(self, trained: TrainedWeights, run: Run) -> None:
+        export_onegen(self.model, trained, self.source, self.layout, vars(self.cfg), run.folder)

@@ -1,0 +1,123 @@
+"""Running a vision-language model on packed rows: its tower, then its vectors among the embeddings, then its layers.
+
+transformers' own `forward` would build attention masks and wait for the device, so recipes call its modules instead.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from common.distributed.attention import PACKED_ATTENTION
+from recipes.shared import qwen_tower, smolvlm_tower
+from recipes.shared.qwen_tower import TowerInputs
+
+
+def insert_media(embeddings: Tensor, media: Sequence[Tensor], positions: Tensor) -> Tensor:
+    """(1, tokens, width), from embeddings (tokens, width). `media` is what the tower gave, if it ran."""
+    if media:
+        # A blank picture's vectors are cut to none, but stay in the graph and get zero gradients.
+        embeddings = embeddings.index_copy(0, positions, media[0][: len(positions)])
+    return embeddings[None].clone()  # as a view, it would make the first layer compile apart from the rest
+
+
+def run_layers(
+    layers: Iterable[nn.Module], hidden: Tensor, media: Sequence[Tensor], positions: Tensor, **inputs: Any
+) -> tuple[Tensor, list[Tensor]]:
+    """The last layer's output (tokens, width), and the counts of choices that each layer with experts gave."""
+    later_media, expert_counts = media[1:], []  # Qwen3-VL adds further vectors after each of its first layers
+    for index, layer in enumerate(layers):
+        hidden = layer(hidden, **inputs)
+        if isinstance(hidden, tuple):
+            hidden, counts = hidden
+            expert_counts.append(counts)
+        if index < len(later_media):
+            hidden = hidden.index_add(1, positions, later_media[index][None, : len(positions)])
+    return hidden[0], expert_counts
+
+
+class Architecture(ABC):
+    """Where a family keeps its parts, and how its tower is run.
+
+    `sizes` is transformers' config. `model` is its base model, without a head, and the paths start there.
+    """
+
+    decoder: str
+    tower: str
+    tower_blocks: str
+    mergers: tuple[str, ...]  # the layers between the tower and the decoder
+
+    def __init__(self, sizes: Any) -> None:
+        self.sizes, self.tower_sizes = sizes, sizes.vision_config
+
+    def prepare(self, model: Any) -> None:
+        """Switch the stock modules to packed attention."""
+        model.get_submodule(self.decoder).config._attn_implementation = PACKED_ATTENTION
+
+    @abstractmethod
+    def encode(self, model: Any, pixels: Tensor, inputs: TowerInputs) -> list[Tensor]:
+        """Each (media tokens, width): the embeddings, then any to add after the first layers."""
+
+    @property
+    def tower_width(self) -> int:
+        return getattr(self.tower_sizes, "embed_dim", self.tower_sizes.hidden_size)
+
+    def current_name(self, key: str) -> str:
+        """A checkpoint's key as transformers names the parameter today."""
+        return key
+
+
+class QwenArchitecture(Architecture):
+    """Qwen2-VL, Qwen2.5-VL and Qwen3-VL."""
+
+    decoder, tower, tower_blocks = "language_model", "visual", "visual.blocks"
+    mergers = ("visual.merger", "visual.deepstack_merger_list")
+
+    @property
+    def unit(self) -> int:
+        """The side, in pixels, of the square that becomes one token."""
+        return self.tower_sizes.patch_size * self.tower_sizes.spatial_merge_size
+
+    def prepare(self, model: Any) -> None:
+        super().prepare(model)
+        qwen_tower.use_packed_path(model.visual)
+
+    def encode(self, model: Any, pixels: Tensor, inputs: TowerInputs) -> list[Tensor]:
+        output = model.visual(**inputs | {"hidden_states": pixels.flatten(1)})
+        return [output.pooler_output, *getattr(output, "deepstack_features", [])]
+
+    def attention_pairs(self, pixels: Tensor, inputs: TowerInputs) -> int:
+        """Query-key pairs, summed over the tower's blocks."""
+        return qwen_tower.attention_pairs(self.tower_sizes, inputs)
+
+    def current_name(self, key: str) -> str:
+        if key.startswith("visual."):
+            return f"model.{key}"
+        is_older = key.startswith("model.") and not key.startswith(("model.visual.", "model.language_model."))
+        return key.replace("model.", "model.language_model.", 1) if is_older else key
+
+
+class SmolVLMArchitecture(Architecture):
+    """Its tower sees squares of one size: a picture's tiles, or a clip's frames."""
+
+    decoder, tower, tower_blocks = "text_model", "vision_model", "vision_model.encoder.layers"
+    mergers = ("connector",)
+
+    @property
+    def unit(self) -> int:
+        """The side, in pixels, of the square that becomes one token."""
+        return self.tower_sizes.patch_size * self.sizes.scale_factor
+
+    def prepare(self, model: Any) -> None:
+        super().prepare(model)
+        smolvlm_tower.use_packed_path(model.vision_model)
+
+    def encode(self, model: Any, pixels: Tensor, inputs: TowerInputs) -> list[Tensor]:
+        patches = smolvlm_tower.encode(model.vision_model, pixels)  # (squares, patches, tower width)
+        return [model.connector(patches).flatten(0, 1)]
+
+    def attention_pairs(self, pixels: Tensor, inputs: TowerInputs) -> int:
+        """Query-key pairs, summed over the tower's blocks."""
+        patches = (pixels.size(-1) // self.tower_sizes.patch_size) ** 2  # in each square
+        return len(pixels) * patches**2 * self.tower_sizes.num_hidden_layers

@@ -1,0 +1,47 @@
+"""The model that a run starts from: building it from the flags, and writing it back once it is trained."""
+
+from pathlib import Path
+
+from common.checkpointing import MODEL, Run
+from common.checkpointing.export import TrainedWeights
+from common.distributed import World
+from common.files import digest
+from common.pretrained import find_folder_once
+from common.training import StartingModel
+from recipes.video_reward.accuracy import calibration_of
+from recipes.video_reward.flags import RewardFlags
+from recipes.video_reward.model import RewardModel
+from recipes.video_reward.pairs import PairFile, dimensions_in
+from recipes.video_reward.settings import resolve
+from recipes.video_reward.source import Source, export_reward_model
+from recipes.video_reward.starting_point import open_starting_point
+
+
+class StartingRewardModel(StartingModel):
+    """Its `cfg` has the flags that were left unset filled in, from the checkpoint or from the file's columns."""
+
+    model: RewardModel
+
+    def __init__(self, cfg: RewardFlags, pairs: PairFile, world: World) -> None:
+        def find(name: str, flag: str) -> Path:
+            return find_folder_once(name, world, flag)
+
+        checkpoint = open_starting_point(cfg.load, cfg.base_model, cfg.checkpoint_step, find)
+        dimensions = () if cfg.eval_dim else dimensions_in(pairs.table)
+        self.source = Source(checkpoint, resolve(vars(cfg), checkpoint.settings, dimensions))
+        super().__init__(cfg.settled(self.source.settings, checkpoint.lora), world)
+        self.weights = self.source.weights
+        self.model = RewardModel(self.source)
+        self.model.choose_what_trains(vars(self.cfg))
+
+    def fingerprints(self) -> dict[str, str]:
+        return {MODEL: self.source.fingerprint(), "prompt": digest(self.source.settings.template)}
+
+    def load_sharded(self) -> None:
+        super().load_sharded()
+        self.model.load_adapters()
+
+    def write_export(self, trained: TrainedWeights, run: Run) -> None:
+        scores = run.last_checkpoint().state["scores"]  # from there, since this job may have had no step to do
+        calibration = calibration_of(scores, self.source.settings.eval_dim)
+        export_reward_model(self.model, trained, self.source, self.layout, vars(self.cfg), calibration, run.folder)

@@ -1,0 +1,42 @@
+from dataclasses import replace
+from pathlib import Path
+
+from recipes.ming.conversation import Conversation, Turn
+from recipes.shared.messages import Message, Picture, Text, parse_messages
+from tests.ming import helpers as ming
+
+FOLDER = Path("pictures")
+EXPECTED = [
+    Message("system", (Text("Be brief."),)),
+    Message("user", (Picture(FOLDER / "a.png"), Text("or"), Picture(FOLDER / "b.png"))),
+    Message("assistant", (Text("Both."),), is_learnt=True),
+]
+
+
+def test_each_form_gives_the_same_parts():
+    parts = [{"type": "image"}, {"type": "text", "text": "or"}, {"type": "image"}]
+    messages = [("system", "Be brief."), ("user", parts), ("assistant", "Both.")]
+    forms = [
+        {"messages": [{"role": role, "content": content} for role, content in messages]},
+        {
+            "system": "Be brief.",
+            "conversations": [{"from": "human", "value": "<image>or<image>"}, {"from": "gpt", "value": "Both."}],
+        },
+    ]
+    for form in forms:
+        assert parse_messages(form | {"images": ["a.png", "b.png"]}, [FOLDER]) == EXPECTED
+
+
+def test_a_conversation_with_other_turns_follows_those():
+    conversation = Conversation.from_messages(EXPECTED)
+    assert conversation.turns == (Turn("<image>or<image>", "Both.", (FOLDER / "a.png", FOLDER / "b.png")),)
+    assert replace(conversation, system=None).messages == EXPECTED[1:]
+
+
+def test_only_messages_that_are_learnt_give_targets():
+    _, chat = ming.load()
+    messages = Conversation((Turn("One?", "Yes."), Turn("Two?", "No."), Turn("Three?", "Maybe."))).messages
+    messages[3] = replace(messages[3], is_learnt=False)
+    sample = chat.encode(Conversation.from_messages(messages), 2048)
+    targets = [id_ for id_, is_target in zip(sample.ids, sample.is_target, strict=True) if is_target]
+    assert chat.tokenizer.decode(targets) == "Yes.Maybe."
