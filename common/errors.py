@@ -53,8 +53,10 @@ def group_problems(heading: str, problems: Sequence[str]) -> str:
     """For problems of the form `place: cause`. A common cause then hides no rare one."""
     groups = defaultdict(list)
     for problem in problems:
-        groups[PARTICULARS.sub("", problem.partition(": ")[2][:300])].append(problem)
-    kinds = sorted((alike for alike in groups.values() if len(alike) > 1), key=len, reverse=True)[:MOST_KINDS_SHOWN]
+        _, _, cause = problem.partition(": ")
+        groups[PARTICULARS.sub("", cause[:300])].append(problem)
+    repeated = [alike for alike in groups.values() if len(alike) > 1]
+    kinds = sorted(repeated, key=len, reverse=True)[:MOST_KINDS_SHOWN]
     if len(groups) == 1 or not kinds:
         return list_problems(heading, problems)
     lists = [list_problems(f"{len(alike):,} like this:", alike) for alike in kinds]
@@ -68,12 +70,16 @@ def describe_bad(problems: Sequence[str], records: int) -> str:
 
 
 def bad_records(problems: Mapping[int, str], place: Callable[[int], str], records: int, rest: Any = None) -> BadData:
-    return BadData(describe_bad([f"{place(n)}: {problem}" for n, problem in sorted(problems.items())], records), rest)
+    lines = [f"{place(record)}: {problem}" for record, problem in sorted(problems.items())]
+    return BadData(describe_bad(lines, records), rest)
 
 
 @contextmanager
 def all_problems_at_once() -> Iterator[Callable[[Callable[[], T]], T]]:
-    """Gives `attempt`, which opens a file and keeps its BadData for the end. Its result is then the error's `rest`."""
+    """Lets several files be checked before any is refused, so that the user sees all their problems in one error.
+
+    It gives `attempt`, which calls a function that opens a file. If that raises BadData, `attempt` returns its `rest`.
+    """
     complaints = []
 
     def attempt(open_file: Callable[[], T]) -> T:

@@ -70,7 +70,7 @@ class Checkpoints:
             self.wait()
 
     def is_due(self, step: int, scores: dict[str, float]) -> bool:
-        """After the last step, at a best validation, and by --save-every and --save-minutes. A collective."""
+        """After the last step, at a best validation, and by --save-every and --save-minutes. All ranks must ask."""
         if self.in_flight is not None and self.in_flight.done():
             self.wait()  # raises now if that save failed
         if step == self.run.total_steps or merit(scores, self.cfg.keep_best) > self.best_merit:
@@ -81,7 +81,7 @@ class Checkpoints:
         return bool(self.world.sum(is_late) or (self.cfg.save_every and step % self.cfg.save_every == 0))
 
     def save(self, step: int, scores: dict[str, float]) -> None:
-        """Returns once the state is copied, or written where there is no room for a copy. A collective."""
+        """Returns once the state is copied, or written where there is no room for a copy. Every rank must call this."""
         reshard(self.model)
         self.write(step, scores)
 

@@ -41,7 +41,7 @@ COPY_BYTES = 2**26
 
 
 def export_on_main(model: nn.Module, world: World, write: Callable[[TrainedWeights], None]) -> None:
-    """A collective. Rank 0 writes; no rank holds more than one whole parameter, adapters aside."""
+    """Every rank must call this, and rank 0 writes. No rank holds more than one whole parameter, adapters aside."""
     reshard(model)
 
     def gathered() -> Iterator[tuple[str, Tensor]]:
@@ -91,9 +91,17 @@ def write_resized(
         key = layout[name][0].keys[0]
         if key.endswith(CHOSEN):
             key, whole = key.removesuffix(CHOSEN), source.with_chosen_rows(key.removesuffix(CHOSEN), whole)
-        copies = next(keys for keys in ([one.keys[0] for one in ones] for ones in layout.values()) if key in keys)
-        for copy in copies:  # a tied weight may be stored twice
+        for copy in _copies_of(key, layout):
             write_tensor(places[copy], whole)
+
+
+def _copies_of(key: str, layout: Layout) -> list[str]:
+    """The key itself, and any other under which the same tied weight is stored."""
+    for copies in layout.values():
+        keys = [stored.keys[0] for stored in copies]
+        if key in keys:
+            return keys
+    raise KeyError(key)
 
 
 def changed_keys(model: nn.Module, layout: Layout) -> set[str]:

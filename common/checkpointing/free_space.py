@@ -31,21 +31,27 @@ def check_disk(run: Run, model: nn.Module, source: Weights) -> None:
         shutil.rmtree(run.folder / STAGING, ignore_errors=True)  # of an export that was cut short
         return shutil.disk_usage(run.folder).free, [one.size for one in survey(run.folder / "checkpoints")[0]]
 
-    (free, held), kept = world.on_main(measure), max(cfg.keep_last, 1) + bool(cfg.keep_best)
-    frees_one = cfg.keep_last and len(held) >= kept  # the next checkpoint replaces one before the export
-    needed = export if not run.steps else max(checkpoint, export) if frees_one else checkpoint + export
+    free, held = world.on_main(measure)  # `held` are the sizes of the checkpoints so far
+    kept = max(cfg.keep_last, 1) + (1 if cfg.keep_best else 0)
+    if not run.steps:
+        needed = export
+    elif cfg.keep_last and len(held) >= kept:  # the next checkpoint replaces an old one before the export
+        needed = max(checkpoint, export)
+    else:
+        needed = checkpoint + export
     sizes = f"{run.folder} has {free / GIB:.3g} GiB free. A checkpoint takes {checkpoint / GIB:.3g} GiB"
     sizes += f" and the export {export / GIB:.3g}." if export else "."
     if free < needed:
         raise UserError(f"{sizes} Make room, or choose another --save.")
-    if free + sum(held) < (most := kept * checkpoint + max(checkpoint, export)):  # old ones go after the new is whole
+    most = kept * checkpoint + max(checkpoint, export)  # an old checkpoint goes only after the new one is whole
+    if free + sum(held) < most:
         world.print(f"warning: {sizes} A long run will need {most / GIB:.3g}; see --keep-last.")
 
 
 def can_save_in_background(
     trained: Sequence[Tensor], world: World, bytes_per_number: int = CHECKPOINT_BYTES_PER_WEIGHT
 ) -> bool:
-    """A background save works from a copy of every rank's slices in host memory. A collective."""
+    """A background save works from a copy of every rank's slices in host memory. Every rank must call this."""
     if world.device.type == "npu":  # torch_npu does not list async_save as supported
         return False
     needed = bytes_per_number * sum(local_rows(p)[0].numel() for p in trained) * world.local_size

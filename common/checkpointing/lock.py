@@ -47,6 +47,7 @@ def require_shared(folder: Path, world: World, flag: str = "--save") -> None:
         return
 
     def leave_sign() -> Path:
+        """Rank 0 makes a file with a new name, and every rank looks for it."""
         for old in folder.glob(".seen-*"):
             old.unlink()
         (sign := folder / f".seen-{uuid.uuid4().hex}").touch()
@@ -55,7 +56,8 @@ def require_shared(folder: Path, world: World, flag: str = "--save") -> None:
     sign, deadline = world.on_main(leave_sign), time.monotonic() + VISIBLE_WITHIN_SECONDS
     while not (is_seen := sign.exists()) and time.monotonic() < deadline:
         time.sleep(0.5)
-    blind = [host for host in world.gather(None if is_seen else f"rank {world.rank} on {socket.gethostname()}") if host]
+    complaint = None if is_seen else f"rank {world.rank} on {socket.gethostname()}"
+    blind = [rank for rank in world.gather(complaint) if rank]
     world.on_main(sign.unlink)
     if blind:
         raise UserError(

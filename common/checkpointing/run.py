@@ -135,7 +135,7 @@ def settle_batch_size(cfg: CommonFlags, per_rank: int, world: World) -> None:
 
 
 def open_run(cfg: CommonFlags, world: World, data: Samples, fingerprints: Mapping[str, str]) -> Run | None:
-    """Lock the run folder and find where to go on from. None if there is nothing to do. A collective."""
+    """Lock the run folder and find where to go on from. None if there is nothing to do. Every rank must call this."""
     fingerprints = {**fingerprints, "number of samples that fit": str(len(data.lengths))}
     record = world.on_main(lambda: describe_run(cfg, fingerprints))
     world.on_main(lambda: lock_folder(cfg.save))

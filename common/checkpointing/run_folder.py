@@ -69,9 +69,9 @@ def make_demo_folder(folder: Path, fill: Callable[[Path], None]) -> Path:
 def describe_run(cfg: CommonFlags, fingerprints: Mapping[str, str]) -> dict[str, Any]:
     """This job's run.json."""
     # Scores on other data could not be ranked against those of the checkpoints so far.
-    ranked_by = (
-        {"data that --keep-best ranks by": file_fingerprint(cfg.val_path)} if cfg.keep_best and cfg.val_path else {}
-    )
+    ranked_by = {}
+    if cfg.keep_best and cfg.val_path:
+        ranked_by["data that --keep-best ranks by"] = file_fingerprint(cfg.val_path)
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -124,17 +124,16 @@ def has_finished(
     now, has_checkpoint = record["flags"], any(folder.glob("checkpoints/step-*"))
     (old_unit, old_length), (unit, length) = _length(was), _length(now)
     is_longer = unit == old_unit and length > old_length
-    free_flags |= {unit} if unit == old_unit and length >= old_length else set()
-    changes = [
-        f"{flag_name(name)} was {value}, and is now {now[name]}"
-        for name, value in was.items()
-        if name not in free_flags and now.get(name, value) != value
-    ]
+    if unit == old_unit and length >= old_length:
+        free_flags |= {unit}
+    changes = []
+    for name, value in was.items():
+        if name not in free_flags and now.get(name, value) != value:
+            changes.append(f"{flag_name(name)} was {value}, and is now {now[name]}")
     changes += _added_or_removed_flags(earlier, record, free_flags, defaults or {})
-    fingerprints = earlier["fingerprints"].items()
-    changes += [
-        f"the {name} differs" for name, value in fingerprints if record["fingerprints"].get(name, value) != value
-    ]
+    for name, value in earlier["fingerprints"].items():
+        if record["fingerprints"].get(name, value) != value:
+            changes.append(f"the {name} differs")
     if changes:
         heading = f"{folder} holds another run. Undo these, or give a new --save (--resume-from keeps the progress):"
         raise UserError(list_problems(heading, changes))
@@ -213,12 +212,16 @@ def _project_files() -> dict[Path, bytes]:
     script = Path(sys.argv[0]).resolve()
     files = {Path(script.name): script} if script.is_file() else {}
     for name, module in list(sys.modules.items()):
-        package, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
-        is_ours = package in PACKAGES
-        root, own = PROJECT if is_ours else script.parent, f"{script.parent}/{package}"
-        if not isinstance(file, str) or not (is_ours or (root.name != "site-packages" and file.startswith(own))):
+        package = name.partition(".")[0]
+        file = getattr(module, "__dict__", {}).get("__file__")  # asking a lazy module itself would import it
+        if not isinstance(file, str):
             continue
-        path = Path(file).resolve() if is_ours else Path(file)
+        if package in PACKAGES:
+            root, path = PROJECT, Path(file).resolve()
+        elif script.parent.name != "site-packages" and file.startswith(f"{script.parent}/{package}"):
+            root, path = script.parent, Path(file)
+        else:
+            continue
         if path.suffix == ".py" and (path.is_relative_to(root / package) or path == root / f"{package}.py"):
             files[path.relative_to(root)] = path
     for path in named_by_flags:

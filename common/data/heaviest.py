@@ -27,7 +27,10 @@ def heaviest_batches(
             passes += [tuple(samples[index] for index in share) for share in shares]
 
     def heaviest_by(sizes: Sequence[int]) -> tuple[int, ...]:
-        return max(passes, key=lambda samples: (sum(sizes[n] for n in samples), sum(data.lengths[n] for n in samples)))
+        def size_then_tokens(samples: tuple[int, ...]) -> tuple[int, int]:
+            return sum(sizes[sample] for sample in samples), sum(data.lengths[sample] for sample in samples)
+
+        return max(passes, key=size_then_tokens)
 
     chosen = dict.fromkeys([heaviest_by(data.lengths), heaviest_by(also_by or data.lengths)])
     return [_collate(data, samples) for samples in chosen]

@@ -42,9 +42,8 @@ class SampleOrder:
 
     def first_step_to_take(self, samples: int) -> int:
         """The first step, from the start on, by whose end so many samples have been taken."""
-        return self._start_step + bisect_left(
-            range(samples + 1), samples, key=lambda n: self.taken(self._start_step + n)
-        )
+        candidates = range(self._start_step, self._start_step + samples + 1)
+        return self._start_step + bisect_left(candidates, samples, key=self.taken)
 
 
 def make_order(cfg: BatchFlags, samples: int, start: tuple[int, int] = (0, 0)) -> SampleOrder:
@@ -54,4 +53,5 @@ def make_order(cfg: BatchFlags, samples: int, start: tuple[int, int] = (0, 0)) -
 def count_steps(cfg: BatchFlags, order: SampleOrder) -> int:
     if cfg.train_iters is not None:
         return cfg.train_iters
-    return order.first_step_to_take(max(1, math.ceil(round((cfg.epochs or 1) * order.samples, 6))))
+    samples = round((cfg.epochs or 1) * order.samples, 6)  # rounded, or 1.1 x 100 would be more than 110
+    return order.first_step_to_take(max(1, math.ceil(samples)))

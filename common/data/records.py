@@ -17,7 +17,7 @@ class Record(NamedTuple):
 
 
 class IndexedRecords:
-    """With a `world`, making one is a collective, in which only rank 0 goes through the file."""
+    """With a `world`, every rank must make one, and only rank 0 goes through the file."""
 
     def __init__(self, path: Path, world: World | None = None) -> None:
         def index() -> tuple[Spans, str] | BadData:

@@ -37,7 +37,9 @@ def scan(
     media_of: Callable[[int], Iterable[Path]] = lambda record: (),
     thorough: bool = False,
 ) -> Scanned:
-    """`measure` of every record, as JSON values, on every rank. A UserError marks its record as bad. A collective.
+    """Calls `measure` on every record. It returns JSON values, or raises a UserError to mark the record as bad.
+
+    Every rank must call this. Each scans a share of the records, and all get the whole result.
 
     `key` holds all that the results depend on, script and media aside: a piece is redone when the size or
     time of one of its files changes. A `thorough` scan, which decodes, serves a quick one too.
@@ -46,17 +48,19 @@ def scan(
     roots = digest([Path.cwd(), path, cfg.data_dir])
 
     def scan_piece(piece: int) -> tuple[dict[str, Any], str | None]:
+        """The results and problems of a piece's records, and why they could not be cached, if so."""
         records = range(piece * RECORDS_PER_PIECE, min((piece + 1) * RECORDS_PER_PIECE, count))
         file, kept = folder / f"{piece}.json", {}
         with suppress(OSError, ValueError):
             kept = json.loads(file.read_text())
-        serves = kept.get("thorough") in (True, thorough)
-        # Finding the records' files means parsing them, which is most of a scan.
-        if serves and kept["roots"] == roots and kept["has_all"] and kept["stamp"] == _stamp(kept["media"]):
+        is_thorough_enough = kept.get("thorough") in (True, thorough)
+        # Finding the records' files means parsing them, which is most of a scan. So the cached list is tried first.
+        has_the_same_files = is_thorough_enough and kept["roots"] == roots and kept["has_all"]
+        if has_the_same_files and kept["stamp"] == _stamp(kept["media"]):
             return kept["found"], None
         media = [str(one.absolute()) for record in records for one in _unless_bad(media_of, record)]
         stamp = _stamp(media)
-        if serves and kept["stamp"] == stamp:
+        if is_thorough_enough and kept["stamp"] == stamp:
             return kept["found"], None
 
         kept = {"roots": roots, "media": media, "has_all": all(map(os.path.exists, media)), "stamp": stamp}
@@ -81,8 +85,11 @@ def scan(
     in_order = [shares[piece % world.size][piece // world.size] for piece in pieces]
     if failure := next((failure for _, failure in in_order if failure), None):
         world.print(f"The scan of {path.name} is not cached in {folder} ({failure}). Choose another --cache-dir.")
-    results, problems = ([one for found, _ in in_order for one in found[part]] for part in ("results", "problems"))
-    return Scanned(results, dict(problems))
+    whole = Scanned(results=[], problems={})
+    for found, _ in in_order:
+        whole.results.extend(found["results"])
+        whole.problems.update(found["problems"])
+    return whole
 
 
 def code_fingerprint(recipe_file: str) -> str:

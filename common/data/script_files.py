@@ -11,6 +11,11 @@ from common.flags import CommonFlags, ReadingFlags
 
 PROJECT = Path(__file__).resolve().parents[2]
 PACKAGES = ("common", "recipes")
+# By name, since a user's copy may lie beside them and be called train_something.py too.
+RECIPE_SCRIPTS = (
+    *("train_ming_fsdp.py", "train_anole.py", "train_onegen.py"),
+    *("train_video_reward.py", "train_grpo_audio.py"),
+)
 
 named_by_flags: list[Path] = []  # code that was run without an import, such as a --reward file
 
@@ -29,10 +34,7 @@ def script_fingerprint(cfg: ReadingFlags) -> str:
 
 
 def _is_ours(script: Path) -> bool:
-    recipe_scripts = [
-        PROJECT / f"train_{name}.py" for name in ("ming_fsdp", "anole", "onegen", "video_reward", "grpo_audio")
-    ]
-    return script in recipe_scripts or script.is_relative_to(PROJECT / "recipes")
+    return script in [PROJECT / name for name in RECIPE_SCRIPTS] or script.is_relative_to(PROJECT / "recipes")
 
 
 def _with_its_own_imports(script: Path) -> set[Path]:

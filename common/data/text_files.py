@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -81,10 +82,15 @@ def parse_json(text: str, first_line: int = 1) -> Any:
         ) from None
     except (RecursionError, ValueError):
         raise UserError(TOO_DEEP) from None
-    level = [value] if text.count("[") + text.count("{") > MOST_NESTING and isinstance(value, dict | list) else []
-    for _ in range(MOST_NESTING if level else 0):
-        children = (child for one in level for child in (one.values() if isinstance(one, dict) else one))
-        level = [child for child in children if isinstance(child, dict | list)]
-    if level:
+    has_many_brackets = text.count("[") + text.count("{") > MOST_NESTING  # a quick test, which most records end at
+    if has_many_brackets and _is_nested_too_deeply(value):
         raise UserError(TOO_DEEP)
     return value
+
+
+def _is_nested_too_deeply(value: Any) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MOST_NESTING):
+        children = chain.from_iterable(parent.values() if isinstance(parent, dict) else parent for parent in level)
+        level = [child for child in children if isinstance(child, dict | list)]
+    return bool(level)

@@ -28,7 +28,7 @@ class StopRequests:
             signal.signal(number, self._note)
 
     def reason(self, step: int) -> str | None:
-        """The same on every rank, whichever one was asked. A collective."""
+        """The same on every rank, whichever one was asked. Every rank must call this."""
         if step == self.last_step:
             return "--stop-after"
         mine = self._own_reason()

@@ -44,7 +44,7 @@ def find_folder_once(name: str, world: World, flag: str = "--load", takes_pickle
 
 
 def download_once(download: Callable[[], Path], world: World) -> Path:
-    """Rank 0 downloads. Only a node that cannot see its cache downloads too, once. A collective."""
+    """Rank 0 downloads. Only a node that cannot see its cache downloads too, once. Every rank must call this."""
     path = world.on_main(download)
     if world.local_rank == 0 and not path.exists():
         path = download()

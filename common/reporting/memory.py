@@ -38,8 +38,9 @@ def report_peak(
     reference: nn.Module | None = None,
     cache_bytes: int = 0,
 ) -> None:
-    """Print the peak over these batches. The model has no weights, and is of no use afterwards. A collective.
+    """Print the peak over these batches. The model has no weights, and is of no use afterwards.
 
+    Every rank must call this.
     `reference` is a frozen model held beside it, and `cache_bytes` is what decoding needs besides the weights.
     """
 

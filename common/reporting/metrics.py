@@ -103,7 +103,9 @@ class Metrics:
             self.recorded_fallbacks = len(fallbacks.taken)
 
     def _show(self, step: int, numbers: Mapping[str, float]) -> None:
-        formats = {key: spec for end, spec in CONSOLE_FORMATS.items() for key in numbers if key.endswith(end)}
+        formats = {}
+        for ending, spec in CONSOLE_FORMATS.items():
+            formats |= {key: spec for key in numbers if key.endswith(ending)}
         formats |= {key: ".4f" for key in numbers if key.startswith("val_")}
         shown = [f"{key} {numbers[key]:{spec}}" for key, spec in formats.items() if "/" not in key]
         is_step = "loss" in numbers

@@ -53,7 +53,7 @@ class StepTimer:
             self.started = time.perf_counter()
 
     def measure(self, tokens: int, flops: float) -> dict[str, float]:
-        """Metrics for all ranks from this rank's counts. A collective."""
+        """Metrics for all ranks from this rank's counts. Every rank must call this."""
         wait_for(self.world.device)
         mine = (tokens, flops, self.data_seconds, peak_memory_gib(self.world.device), fallbacks.taken)
         all_tokens, all_flops, waits, peaks, all_fallbacks = zip(*self.world.gather(mine), strict=True)

@@ -27,9 +27,13 @@ def describe_training(model: nn.Module, part_of: Callable[[str], str], rates: Ma
     trained: Counter[str] = Counter()
     for name, parameter in model.named_parameters():
         sizes[part_of(name)] += parameter.numel()
-        trained[part_of(name)] += parameter.numel() * parameter.requires_grad
-    states = {part: f"{n:,} train at rate {rates[part]:g}" if n else "frozen" for part, n in trained.items()}
-    return "\n".join(f"{part}: {size:,} parameters, {states[part]}" for part, size in sizes.items())
+        if parameter.requires_grad:
+            trained[part_of(name)] += parameter.numel()
+    lines = []
+    for part, size in sizes.items():
+        state = f"{trained[part]:,} train at rate {rates[part]:g}" if trained[part] else "frozen"
+        lines.append(f"{part}: {size:,} parameters, {state}")
+    return "\n".join(lines)
 
 
 def describe_lengths(lengths: Sequence[int]) -> str:

@@ -62,8 +62,10 @@ class KeyValueCache:
         return part
 
     def branch(self, ways: int, new_tokens: int) -> Self:
-        """Go on from each prompt in several ways, a token at a time. They take turns in the slots after it,
-        so its keys are stored once, and read once a step. The storage stays this cache's."""
+        """A cache for decoding `ways` completions of each prompt. It shares this one's storage.
+
+        The completions' tokens take turns in the slots after their prompt, so its keys are stored and read only once.
+        """
         branched = copy.copy(self)
         branched.ways, branched.lengths = ways, self.lengths.repeat_interleave(ways)
         branched.make_room(new_tokens)
@@ -114,13 +116,17 @@ class KeyValueCache:
         in_use, turns = self._slots[:slot_count], self._slots[:new]
         if self.ways == 1:
             slots = self.lengths[:, None] + turns
-            age = slots[..., None] - in_use
+            distance = slots[..., None] - in_use  # how many positions a slot lies before each new token
         else:
             start, positions = self._prompt_lengths, self.lengths.view(-1, self.ways)
-            slots, after = start + (positions - start) * self.ways + turns, in_use - start
-            age = positions[..., None] - torch.where(after < 0, in_use, start + after // self.ways)[:, None]
-            age = age.where((after < 0)[:, None] | (after[:, None] % self.ways == turns[:, None]), -1)
-        return slots, (age >= 0) & (age < window) if window else age >= 0
+            slots = start + (positions - start) * self.ways + turns
+            past_prompt = in_use - start  # (rows, slots); negative within the prompt
+            slot_positions = torch.where(past_prompt < 0, in_use, start + past_prompt // self.ways)
+            is_own_slot = past_prompt[:, None] % self.ways == turns[:, None]
+            distance = positions[..., None] - slot_positions[:, None]
+            distance = distance.where((past_prompt < 0)[:, None] | is_own_slot, -1)
+        is_visible = distance >= 0
+        return slots, is_visible & (distance < window) if window else is_visible
 
 
 @torch.no_grad()
@@ -141,10 +147,8 @@ def decode(
     """
     cache.has_prompts, logits, device = True, logits.clone(), logits.device
     ids = torch.full((len(logits), cache.new_tokens), -1, device=device)
-    step, stops = (
-        torch.zeros(1, dtype=torch.long, device=device),
-        torch.tensor(stop_ids, dtype=torch.long, device=device),
-    )
+    step = torch.zeros(1, dtype=torch.long, device=device)
+    stops = torch.tensor(stop_ids, dtype=torch.long, device=device)
 
     def one_token() -> None:
         picked = pick(logits, step)
@@ -166,8 +170,14 @@ def decode(
             again = run_and_capture(one_token)
         else:
             again()
-    rows = ids.tolist()
-    return [row[: next((n for n, id_ in enumerate(row, 1) if id_ in stop_ids), len(row))] for row in rows]
+    return [_through_first_stop(row, stop_ids) for row in ids.tolist()]
+
+
+def _through_first_stop(ids: list[int], stop_ids: Sequence[int]) -> list[int]:
+    for index, id_ in enumerate(ids):
+        if id_ in stop_ids:
+            return ids[: index + 1]
+    return ids
 
 
 def uses_graphs(device: torch.device) -> bool:

@@ -16,5 +16,8 @@ def matrices_of(module: nn.Module) -> list[Tensor]:
 
 def causal_pairs(lengths: Iterable[int], window: int | None = None) -> int:
     """Query-key pairs that are not masked. Each costs 4 operations per unit of width forward, and 8 backward."""
-    hidden = [(length, max(0, length - (window or length))) for length in lengths]
-    return sum(length * (length + 1) // 2 - past * (past + 1) // 2 for length, past in hidden)
+    pairs = 0
+    for length in lengths:
+        past_window = max(0, length - window) if window else 0
+        pairs += length * (length + 1) // 2 - past_window * (past_window + 1) // 2
+    return pairs

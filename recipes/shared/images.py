@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -35,10 +36,11 @@ def load_image(path: Path, upright: bool, on_white: bool = False) -> Image.Image
             return image.convert("RGB")
         image = image.convert("RGBA")
         colours = image.convert("RGB")
-        flat = colours.getcolors(1)  # a drawing in one ink lies wholly in its alpha
-        if not (on_white or flat):
+        single_colour: Any = colours.getcolors(1)  # such a drawing is all in its alpha, which must not be dropped
+        if not (on_white or single_colour):
             return colours
-        background = 0 if flat and not on_white and min(flat[0][1]) > 127 else 255  # type: ignore[arg-type]
+        is_light_ink = single_colour and min(single_colour[0][1]) > 127
+        background = 0 if is_light_ink and not on_white else 255
         pixels = np.array(colours)
         for row, alpha in zip(pixels, np.asarray(image)[..., 3:], strict=True):  # by rows, as floats are large
             row[:] = alpha / 255 * row + (1 - alpha / 255) * background
@@ -49,8 +51,13 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     """32-bit formats state no range, so it is the smallest usual one that holds their values."""
     pixels = np.asarray(image)
     highest = 2**16 - 1 if image.mode.startswith("I;16") else np.nanmax(pixels)
-    scale = 255 if image.mode == "F" and highest <= 1 else 1 if highest < 256 else 256 / max(2**16, highest + 1)
-    return Image.fromarray(np.nan_to_num(pixels * np.float32(scale) + (scale == 255) / 2).clip(0, 255).astype(np.uint8))
+    if image.mode == "F" and highest <= 1:
+        scaled = pixels * np.float32(255) + 0.5  # the half makes the cast below round
+    elif highest < 256:
+        scaled = pixels * np.float32(1)
+    else:
+        scaled = pixels * np.float32(256 / max(2**16, highest + 1))
+    return Image.fromarray(np.nan_to_num(scaled).clip(0, 255).astype(np.uint8))
 
 
 def _orientation(image: Image.Image) -> int:

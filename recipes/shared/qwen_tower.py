@@ -68,9 +68,11 @@ def blank_inputs(config: Any) -> tuple[TowerInputs, int]:
 
 
 def attention_pairs(config: Any, images: TowerInputs) -> int:
-    whole_blocks = len(getattr(config, "fullatt_block_indexes", range(config.depth)))
-    whole, windowed = (
-        int(images[key if key in images else "cu_seqlens"].diff().long().square().sum())
-        for key in ("cu_seqlens", "cu_window_seqlens")
-    )
-    return whole_blocks * whole + (config.depth - whole_blocks) * windowed
+    """Query-key pairs, summed over the blocks. In Qwen2.5-VL most blocks attend only within windows."""
+
+    def pairs_within(boundaries: Tensor) -> int:
+        return int(boundaries.diff().long().square().sum())
+
+    full_blocks = len(getattr(config, "fullatt_block_indexes", range(config.depth)))
+    windows = images.get("cu_window_seqlens", images["cu_seqlens"])
+    return full_blocks * pairs_within(images["cu_seqlens"]) + (config.depth - full_blocks) * pairs_within(windows)

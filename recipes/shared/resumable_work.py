@@ -17,10 +17,10 @@ def require_new(output: Path, flag: str = "--output") -> None:
         raise UserError(f"{output} exists already. Remove it, or choose another {flag}.")
 
 
-class Pieces:
-    """Finished pieces wait in a hidden folder beside `output`. Making one is a collective.
+class ResumableWork:
+    """`count` records, cut into pieces of `size`. Finished pieces wait in a hidden folder beside `output`.
 
-    `key` holds all that the results depend on; pieces made under another key are not used.
+    Every rank must make one. `key` holds all that the results depend on; pieces made under another key are not used.
     """
 
     def __init__(self, output: Path, key: Any, count: int, size: int, world: World, flag: str = "--output") -> None:
@@ -46,7 +46,7 @@ class Pieces:
         write_bytes(self._file(piece), content)
 
     def join(self, write: Callable[[Iterator[bytes], Path], None]) -> None:
-        """Rank 0 calls `write` with every piece's content, in order, and a file to fill. A collective."""
+        """Rank 0 calls `write` with every piece's content, in order, and a file to fill. Every rank must call this."""
 
         def join_on_main() -> None:
             write((self._file(piece).read_bytes() for piece in self._all), self.scratch / "joined")
@@ -61,13 +61,16 @@ class Pieces:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def write_lines(self, label: str, work: Callable[[range], Iterable[Any]]) -> None:
-        """The whole job, where the output is JSON Lines and `work` gives a piece's records. A collective."""
+        """Do the whole job, where `work` gives a piece's records for a JSON Lines file. Every rank must call this."""
         for piece in self.with_progress(label):
             self.save(piece, as_json_lines(work(piece), convert=str))
         self.join(_concatenate)
 
     def _file(self, piece: range) -> Path:
         return self.scratch / f"{self._name}-{piece.start}"
+
+
+Pieces = ResumableWork  # its released name
 
 
 def _concatenate(contents: Iterator[bytes], joined: Path) -> None:
