@@ -108,7 +108,7 @@ def test_a_scheduler_a_counter_and_a_parameter_outside_the_model_are_restored(an
         *("set_rates(optimizer, rate_factor(cfg, step, run.total_steps))", "{'lr': optimizer.param_groups[0]['lr']}"),
         "                optimizer.step()\n",
         "                optimizer.step(), schedule.step(), seen.update(targets=seen['targets'] + all_targets)\n",
-        *('"targets": all_targets', '"targets": seen["targets"]'),
+        *("loop.log(step, row,", "loop.log(step, row | seen,"),
     )
     launch(mine, *anole.flags(tmp_path / "whole"))
     for stop in (2, 4, 8):
@@ -137,7 +137,7 @@ def test_rates_that_the_script_changes_and_nested_state_are_restored(anole, deca
         *("    with training_loop", "    validation_scores(model, train_data, cfg, world)\n    with training_loop"),
         *(LOOP, "training_loop(run, model, optimizer, outer={'inner': inner})"),
         *("optimizer.zero_grad()\n", f"optimizer.zero_grad(), inner['steps'].append(step)\n            {decay}\n"),
-        *('"targets": all_targets', '"targets": sum(inner["steps"])'),
+        *("loop.log(step, row,", "loop.log(step, row | {'targets': sum(inner['steps'])},"),
     )
     launch(mine, *anole.flags(tmp_path / "whole", "--train-iters", 4), processes=2)
     for stop in (2, 4):
