@@ -120,6 +120,8 @@ class Config(DataFlags):  # the base class adds the common flags, and reads --wo
     def validate(self) -> None:
         super().validate()
         self.require_range(0, math.inf, "lambda_g", "lambda_r")
+        if self.lambda_g == self.lambda_r == 0:
+            raise UserError("with --lambda-g 0 and --lambda-r 0, there is no loss to learn from.")
         if self.loss_type == "BPR":
             self.require_range(1, math.inf, "n_neg_per_pos")
         else:

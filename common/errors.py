@@ -1,6 +1,7 @@
 """Mistakes of the user's, which end a program with a message instead of a traceback."""
 
 import difflib
+import errno
 import re
 import sys
 from collections import defaultdict
@@ -10,6 +11,7 @@ from textwrap import indent
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MOST_PROBLEMS_SHOWN, MOST_KINDS_SHOWN = 20, 30
 # What tells two problems of one kind apart: a leading file name, values, numbers.
 PARTICULARS = re.compile(
@@ -25,6 +27,13 @@ class MediaError(UserError):
     """A media file is missing or cannot be decoded. Training skips such samples, up to a budget."""
 
 
+class OutsideFailure(Exception):
+    """Something failed beneath the job, such as a file that changed. Its message is shown as a UserError's is.
+
+    It is no UserError, so that a reader does not take it for the fault of the record that it was reading.
+    """
+
+
 class BadData(UserError):
     """A fault of a data file, which every rank finds alike, so that all can go on to check the next file.
 
@@ -34,6 +43,17 @@ class BadData(UserError):
     def __init__(self, message: str, rest: Any = None) -> None:
         super().__init__(message)
         self.rest = rest
+
+
+def explain(error: BaseException) -> str | None:
+    """One message for a mistake of the user's or a failure of their system. None for a bug, which needs a traceback."""
+    if isinstance(error, UserError | OutsideFailure):
+        return str(error)
+    if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+        return f"cannot write to the disk: {error.strerror}. Free some space and run the same command again."
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"cannot use {error.filename}: {error.strerror}. Once that is mended, run the same command again."
+    return None
 
 
 def suggestion(word: str, known: Iterable[str], likeness: float = 0.75) -> str:
@@ -102,5 +122,7 @@ def exit_on_user_error() -> Iterator[None]:
     """For tools that run in one process. Training scripts get the same from `errors_end_the_job`."""
     try:
         yield
-    except UserError as error:
-        sys.exit(f"error: {error}")
+    except Exception as error:
+        if (message := explain(error)) is None:
+            raise
+        sys.exit(f"error: {message}")

@@ -3,8 +3,10 @@
 import hashlib
 import io
 import json
+import math
 import os
 import uuid
+import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -42,13 +44,39 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, default=str) + "\n")
+    write_text(path, json.dumps(with_nulls(value), indent=2, default=str) + "\n")
+
+
+def with_nulls(value: Any) -> Any:
+    """JSON has no NaN and no infinity. Python would write them all the same, and other readers refuse the file."""
+    if isinstance(value, dict):
+        return {key: with_nulls(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_nulls(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json_with_checksum(path: Path, content: dict[str, Any]) -> None:
+    content = json.loads(json.dumps(with_nulls(content), default=str))  # as a reader will see it
+    write_json(path, content | {"checksum": digest(content)})
+
+
+def pop_checksum(content: dict[str, Any]) -> bool | None:
+    """Whether an object that `write_json_with_checksum` wrote is intact. None if it has no checksum."""
+    return content.pop("checksum") == digest(content) if "checksum" in content else None
 
 
 def as_json_lines(records: Iterable[Any], convert: Callable[[Any], Any] | None = None) -> bytes:
     """In ASCII, so that a Unicode line separator splits no line for any reader. `convert` takes what JSON cannot."""
-    buffer = io.BytesIO()
-    with jsonlines.Writer(buffer, dumps=json.JSONEncoder(default=convert).encode) as writer:
+    encoder, buffer = json.JSONEncoder(default=convert, allow_nan=False), io.BytesIO()
+
+    def encode(record: Any) -> str:
+        try:
+            return encoder.encode(record)
+        except ValueError:  # looking through every record beforehand would be slow
+            return encoder.encode(with_nulls(record))
+
+    with jsonlines.Writer(buffer, dumps=encode) as writer:
         writer.write_all(records)
     return buffer.getvalue()
 
@@ -65,6 +93,15 @@ def append_json_lines(path: Path, records: Iterable[Any]) -> None:
 def file_fingerprint(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_checksum(path: Path) -> int:
+    """CRC-32, which finds damage and is several times as fast as a cryptographic hash."""
+    checksum = 0
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(2**24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def file_stamp(path: Path | str) -> tuple[Any, ...]:

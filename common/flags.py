@@ -227,6 +227,8 @@ class CommonFlags(LoraFlags, ReadingFlags, BatchFlags, OptimizerFlags, DeviceFla
         self.require_range(0, 2**63 - 1, "seed")
         self.require_range(1, 10**7, "collective_timeout")
         self.require_range(0, 1, "warmup_ratio", "min_lr_ratio", "lora_dropout")
+        if self.lora_rank != 0 and (self.lora_alpha == 0 or self.lora_dropout == 1):
+            raise UserError("with --lora-alpha 0 or --lora-dropout 1, the adapters could learn nothing.")
         if self.epochs == 0:
             raise UserError("--epochs must be more than 0.")
         if self.time_limit:

@@ -4,8 +4,10 @@ import math
 import shutil
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -16,18 +18,30 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
 
-from common.checkpointing.checkpoint_folder import Checkpoint, best_of, commit, hidden_name, merit, prune, survey
+from common.checkpointing.checkpoint_folder import (
+    Checkpoint,
+    DamagedCheckpoint,
+    best_of,
+    checksums_of,
+    commit,
+    find_damage,
+    hidden_name,
+    merit,
+    prune,
+    survey,
+)
 from common.checkpointing.free_space import can_save_in_background
-from common.checkpointing.run import Run
+from common.checkpointing.run import Run, why_unsound
 from common.checkpointing.saved_state import MAIN_OPTIMIZER
 from common.checkpointing.script_state import MOMENTS as MOMENTS  # a released name
 from common.checkpointing.script_state import STATE_FILE, ScriptState
-from common.data.faults import TooManyBadSamples
+from common.data.faults import FailureBetweenSteps, raise_postponed_failure
 from common.distributed.job import record_progress
 from common.distributed.sharding import reshard
 from common.distributed.world import HOST_TIMEOUT
 from common.errors import UserError, list_problems
 from common.files import flush_to_disk, write_bytes
+from common.pretrained.model_files import require_unchanged_files
 
 READ_BYTES = 2**30
 
@@ -52,6 +66,7 @@ class Checkpoints:
         self.in_flight: Future[None] | None = None
         self.last_save, self.blocked_seconds = time.monotonic(), 0.0
         self.saved_step = 0
+        self.is_validating = False  # a failure is then left to `ValidationRescue`
         best = self.world.on_main(lambda: best_of(survey(self.folder)[0], self.cfg.keep_best))
         self.best_merit = merit(best.state["scores"] if best else {}, self.cfg.keep_best)
 
@@ -60,14 +75,27 @@ class Checkpoints:
             self.restore(self.run.start)
             self.world.print(f"Resuming after step {self.run.start.step}, from {self.run.start.path}")
         self.world.barrier()  # a rank with a slow disk may still be reading its weights
+        self.world.on_main(require_unchanged_files)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
         steps = self.run.bad_steps
-        if isinstance(error, TooManyBadSamples) and steps.last_step > self.saved_step and not steps.in_a_row:
-            self.save(steps.last_step, {})  # the steps so far are sound, so keep them
+        if isinstance(error, FailureBetweenSteps) and steps.last_step > self.saved_step and not self.is_validating:
+            self._save_before_failing(steps.last_step, error)
         if error is None or isinstance(error, UserError):  # after a crash, peers may never finish the save
             self.wait()
+        if error is None:
+            raise_postponed_failure(self.world)
+
+    def _save_before_failing(self, step: int, cause: FailureBetweenSteps) -> None:
+        try:
+            self.save(step, {})
+            self.wait()
+        except UserError as error:
+            raise UserError(f"{cause}\nThe steps since the last checkpoint are lost: {error}") from None
+        self.world.print(
+            f"Step {step} has a checkpoint. Once the cause is mended, the same command resumes from there."
+        )
 
     def is_due(self, step: int, scores: dict[str, float]) -> bool:
         """After the last step, at a best validation, and by --save-every and --save-minutes. All ranks must ask."""
@@ -84,15 +112,21 @@ class Checkpoints:
         """Returns once the state is copied, or written where there is no room for a copy. Every rank must call this."""
         reshard(self.model)
         self.write(step, scores)
+        if step == self.run.total_steps and (reason := why_unsound(step, self.run.bad_steps.in_a_row, scores)):
+            self.wait()
+            self.run.fail_as_diverged(reason)
 
     def write(self, step: int, scores: dict[str, float], remarks: dict[str, Any] | None = None) -> None:
         """`save`, without touching the model, which another thread may be using. `remarks` go into state.json."""
         started = time.monotonic()
         self.wait()  # one save in flight, so one copy in host memory
+        if not self.world.on_main(self.run.folder.is_dir):
+            raise UserError(f"{self.run.folder} has been moved or deleted. Move it back, and run the same command.")
         partial = self.world.on_main(lambda: hidden_name(self.folder, step))
         state = self.run.state_after(step) | {
             **(remarks or {}),
             "scores": finite_scores(scores),
+            "unsound": why_unsound(step, self.run.bad_steps.in_a_row, scores),
             "trained": {name: {"shape": list(parameter.shape)} for name, parameter in self.trained.items()},
         }
         sharded_state, state_file = self.script_state.to_save(self.world)
@@ -104,11 +138,11 @@ class Checkpoints:
         writer = dcp.FileSystemWriter(partial, single_file_per_rank=is_copied)
         if self.in_background:
             writing: Any = dcp.async_save(tensors, storage_writer=writer, process_group=self.group)
-            self.in_flight = self.thread.submit(self._complete, writing.result, partial, state, state_file)
         else:
-            self._complete(
-                lambda: dcp.save(tensors, storage_writer=writer, process_group=self.group), partial, state, state_file
-            )
+            with self._explaining_failure(partial, step):
+                dcp.save(tensors, storage_writer=writer, process_group=self.group)
+            writing = None
+        self.in_flight = self.thread.submit(self._complete, writing, partial, state, state_file)
         self.best_merit = max(self.best_merit, merit(scores, self.cfg.keep_best))
         self.last_save, self.saved_step = time.monotonic(), step
         self.blocked_seconds += self.last_save - started
@@ -146,19 +180,31 @@ class Checkpoints:
     def _weights(self, names: Iterable[str]) -> dict[str, Tensor]:
         return {f"weight/{name}": self.trained[name].detach() for name in names}
 
-    def _complete(self, write: Callable[[], Any], partial: Path, state: dict[str, Any], state_file: bytes) -> None:
+    @contextmanager
+    def _explaining_failure(self, partial: Path, step: int) -> Iterator[None]:
         try:
-            write()
+            yield
         except CheckpointException as error:  # raised on every rank, whichever one failed
             free = shutil.disk_usage(self.run.folder).free
             shutil.rmtree(partial, ignore_errors=True)
             raise UserError(
-                f"cannot write the checkpoint of step {state['step']} in {self.folder} ({_cause(error)}). "
+                f"cannot write the checkpoint of step {step} in {self.folder} ({_cause(error)}). "
                 f"Is the disk or your quota full? {free / 2**30:.1f} GiB were free. "
                 "Earlier checkpoints are untouched: make room and run the same command again."
             ) from None
+
+    def _complete(self, writing: Future | None, partial: Path, state: dict[str, Any], state_file: bytes) -> None:
+        """In the background: each rank checksums the files that it wrote, and rank 0 then commits them all."""
+        if writing is not None:
+            with self._explaining_failure(partial, state["step"]):
+                writing.result()
+        own_checksums = checksums_of(partial.glob(f"__{self.world.rank}_*.distcp"))
+        state["crc32"] = {}
+        for checksums in replace(self.world, host_group=self.group).gather(own_checksums):
+            state["crc32"] |= checksums
         if self.world.is_main:
-            flush_to_disk(self.run.folder / "metrics.jsonl")  # a resumed run counts on these rows
+            with suppress(FileNotFoundError):
+                flush_to_disk(self.run.folder / "metrics.jsonl")  # a resumed run counts on these rows
             write_bytes(partial / STATE_FILE, state_file)
             commit(partial, state)
             record_progress()
@@ -172,6 +218,10 @@ def finite_scores(scores: dict[str, float]) -> dict[str, float]:
 
 def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
     """Each trained parameter, whole, in a single process. Every load reads the metadata, so they go in groups."""
+    if damage := find_damage(checkpoint):
+        raise DamagedCheckpoint(f"{damage} Export another one.")
+    if checkpoint.why_unsound:
+        print(f"warning: this checkpoint may have diverged, since {checkpoint.why_unsound}.", flush=True)
     shapes = {name: about["shape"] for name, about in checkpoint.state["trained"].items()}
     group: dict[str, Tensor] = {}
     for number, (name, shape) in enumerate(shapes.items(), 1):
@@ -183,12 +233,15 @@ def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
 
 
 def _load(tensors: dict[str, Tensor], checkpoint: Checkpoint, **options: Any) -> None:
+    reader, remedy = dcp.FileSystemReader(checkpoint.path), "Move it away to use the one before."
     try:
-        dcp.load(tensors, storage_reader=dcp.FileSystemReader(checkpoint.path), **options)
+        reader.read_metadata()  # `load` would log a traceback of its own for this file
+    except Exception:  # unpickling damaged bytes can raise anything
+        raise UserError(f"the checkpoint {checkpoint.path} is damaged: cannot read .metadata. {remedy}") from None
+    try:
+        dcp.load(tensors, storage_reader=reader, **options)
     except CheckpointException as error:
-        raise UserError(
-            f"cannot read the checkpoint {checkpoint.path} ({_cause(error)}). Move it away to use the one before."
-        ) from None
+        raise UserError(f"cannot read the checkpoint {checkpoint.path} ({_cause(error)}). {remedy}") from None
 
 
 def _cause(error: CheckpointException) -> str:

@@ -5,29 +5,30 @@ construction. Tensors that did not train are copied as bytes, whether or not we 
 """
 
 import shutil
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from common.checkpointing.run_folder import RUN_FILES, is_run_folder
+from common.checkpointing.companions import copy_companions, files_under
+from common.checkpointing.export_check import check_export
+from common.checkpointing.run_folder import is_run_folder
 from common.distributed.sharding import reshard
 from common.distributed.world import World
-from common.errors import UserError
+from common.errors import UserError, list_problems
 from common.files import flush_to_disk, make_folder
 from common.pretrained.export_record import write_record
-from common.pretrained.hub import OTHER_WEIGHT_FORMATS
 from common.pretrained.lora import is_lora_weight, lora_update, save_adapter
+from common.pretrained.model_files import require_unchanged_files
 from common.pretrained.model_folder import (
-    PROCESSOR_FILES,
     ModelFolder,
+    TensorSpec,
     Weights,
     create_shards,
-    processor_files,
     write_tensor,
 )
 from common.pretrained.new_tokens import CHOSEN, ResizedTables
@@ -38,6 +39,10 @@ TrainedWeights = Iterable[tuple[str, Tensor]]  # each parameter that requires a 
 ADAPTED = ".base_layer.weight"
 STAGING = ".export"
 COPY_BYTES = 2**26
+
+# What `staged` checks the export under way against.
+_expected_shapes: dict[str, tuple[int, ...]] = {}
+_trained_keys: set[str] = set()
 
 
 def export_on_main(model: nn.Module, world: World, write: Callable[[TrainedWeights], None]) -> None:
@@ -69,6 +74,7 @@ def write_export(
 ) -> None:
     """In the source's own layout, with any `record`: a recipe's name and content. `model` itself needs no weights."""
     with staged(folder) as staging:
+        expect_tensors(source.tensors)
         copy_companions(source.path, source.shards, processor, staging)
         if record:
             write_record(staging, *record)
@@ -84,7 +90,9 @@ def write_resized(
     model: nn.Module, trained: TrainedWeights, source: ResizedTables, layout: Layout, staging: Path
 ) -> None:
     """New weight files, for a model whose embedding tables have another length than their source's."""
-    places = create_shards(staging, {key: spec for key, spec in source.tensors.items() if not key.endswith(CHOSEN)})
+    specs = {key: spec for key, spec in source.tensors.items() if not key.endswith(CHOSEN)}
+    expect_tensors(specs)
+    places = create_shards(staging, specs)
     for key in places.keys() - changed_keys(model, layout):
         write_tensor(places[key], source.read(key))
     for name, whole in changed_weights(model, trained, source, layout, staging):
@@ -104,6 +112,11 @@ def _copies_of(key: str, layout: Layout) -> list[str]:
     raise KeyError(key)
 
 
+def expect_tensors(specs: Mapping[str, TensorSpec]) -> None:
+    """Inside `staged`: the export is refused unless its files hold exactly these names and shapes."""
+    _expected_shapes.update({key: spec.shape for key, spec in specs.items()})
+
+
 def changed_keys(model: nn.Module, layout: Layout) -> set[str]:
     changed = [name for name in layout if model.get_parameter(name).requires_grad or name.endswith(ADAPTED)]
     return {key for name in changed for stored in layout[name] for key in stored.keys}
@@ -114,11 +127,20 @@ def changed_weights(
 ) -> Iterator[tuple[str, Tensor]]:
     """What trained in full, then the weights that LoRA is merged into. Also saves the adapter."""
     merged, adapter = [name for name in layout if name.endswith(ADAPTED)], {}
+    _trained_keys.update(key.partition(":")[0] for key in changed_keys(model, layout))  # a suffix names some rows
+    awaited = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     for name, whole in trained:
+        awaited.discard(name)
         if merged:
             adapter[name] = whole.cpu()
         if not is_lora_weight(name):
             yield name, whole
+    if missing := sorted(awaited - layout.keys()):
+        raise UserError(list_problems("the checkpoint lacks these adapters, which its flags call for:", missing))
+    for name in sorted(awaited):  # an edited script froze them, which an export tool cannot tell from its flags
+        stored = layout[name][0]
+        whole = torch.cat([source.read(key) for key in stored.keys])
+        yield name, whole.mT if stored.transposed else whole
     for name in merged:  # onto the stored weight, which may be more exact than the bf16 one in memory
         yield name, source.read(layout[name][0].keys[0]).float() + lora_update(model, name, adapter)
     if merged:
@@ -127,13 +149,23 @@ def changed_weights(
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """A hidden folder to write into, whose content then moves up. Nothing loads without config.json,
-    so that goes first and comes back last."""
+    """A hidden folder to write into. Its content is checked, and only then moves up into `folder`.
+
+    Nothing loads without config.json, so the old one is removed first and the new one moves last.
+    """
     staging = folder / STAGING
     shutil.rmtree(staging, ignore_errors=True)
     make_folder(staging)
-    yield staging
-    for path in _files_under(staging):
+    require_unchanged_files()
+    _expected_shapes.clear()
+    _trained_keys.clear()
+    try:
+        yield staging
+    finally:
+        require_unchanged_files()  # also after an error, of which this would be the cause
+    check_export(staging, _expected_shapes, _trained_keys)
+    for path in files_under(staging):
+        path.chmod(staging.stat().st_mode & 0o666)  # safetensors makes its files private, whatever the umask
         flush_to_disk(path)
     (folder / "config.json").unlink(missing_ok=True)
     for entry in sorted(staging.iterdir(), key=lambda entry: entry.name == "config.json"):
@@ -151,19 +183,6 @@ def check_export_folder(folder: Path) -> None:
         raise UserError(f"--save {folder} is not empty. Choose a new folder.")
 
 
-def copy_companions(model: Path, weight_files: Container[Path], processor: Path, staging: Path) -> None:
-    """Everything that belongs to the model but its weight files."""
-    left_out = [".*", "adapter", *OTHER_WEIGHT_FORMATS, *PROCESSOR_FILES]  # an earlier run's adapter is merged
-    left_out += RUN_FILES  # whoever wrote them, they would replace this run's own
-    for entry in model.iterdir():
-        if entry not in weight_files and not any(fnmatch(entry.name, pattern) for pattern in left_out):
-            for path in _files_under(entry):
-                (staging / path.relative_to(model)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, staging / path.relative_to(model))
-    for path in processor_files(processor):
-        shutil.copyfile(path, staging / path.name)
-
-
 def _copy_unchanged(source: ModelFolder, changed: set[str], staging: Path) -> None:
     for shard in source.shards:
         holes = sorted((t.start, t.end) for key in changed if (t := source.tensors[key]).file == shard)
@@ -174,11 +193,3 @@ def _copy_unchanged(source: ModelFolder, changed: set[str], staging: Path) -> No
                     new.write(block)
                 old.seek(end)
                 new.seek(end)
-
-
-def _files_under(path: Path) -> Iterator[Path]:
-    if path.is_file():
-        yield path
-    elif path.is_dir() and not is_run_folder(path):  # --save may lie inside --load
-        for child in sorted(path.iterdir()):
-            yield from _files_under(child)

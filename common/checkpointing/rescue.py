@@ -11,9 +11,10 @@ from torch import Tensor
 
 from common.checkpointing.checkpoint_folder import STATE, merit
 from common.checkpointing.checkpoints import Checkpoints, finite_scores
+from common.checkpointing.run import why_unsound
 from common.distributed.job import meet, on_failure
 from common.distributed.sharding import local_rows
-from common.files import write_json
+from common.files import write_json_with_checksum
 
 SECONDS_TO_ARRIVE = 15
 UNVALIDATED = "validation_pending"  # in state.json
@@ -36,17 +37,20 @@ class ValidationRescue:
         """`scores` stays empty until the validation has ended."""
         if not (self.run.cfg.dry_run or self.run.bad_steps.in_a_row):  # bad weights must not displace good ones
             self._weight_sums, self._scores = self._sum_each_weight(), scores
-            self._step = step
+            self._step, self.checkpoints.is_validating = step, True
 
     def stand_down(self) -> None:
-        self._step = None
+        self._step, self.checkpoints.is_validating = None, False
 
     def add_scores(self, scores: dict[str, float]) -> None:
         """To the rescued checkpoint, once a later job has validated it. Every rank must call this."""
         start, checkpoints = self.run.start, self.checkpoints
         assert start is not None
-        state = start.state | {"scores": finite_scores(scores), UNVALIDATED: False}
-        self.run.world.on_main(lambda: write_json(start.path / STATE, state))
+        reason = why_unsound(start.step, 0, scores)
+        state = start.state | {"scores": finite_scores(scores), "unsound": reason, UNVALIDATED: False}
+        self.run.world.on_main(lambda: write_json_with_checksum(start.path / STATE, state))
+        if reason and start.step == self.run.total_steps:
+            self.run.fail_as_diverged(reason)
         checkpoints.best_merit = max(checkpoints.best_merit, merit(scores, self.run.cfg.keep_best))
         self.unvalidated_step = None
 
@@ -72,6 +76,7 @@ class ValidationRescue:
         saver = copy.copy(self.checkpoints)
         saver.world, saver.in_background = replace(world, host_group=self.checkpoints.group), False
         saver.write(step, self._scores, {UNVALIDATED: not self._scores})
+        saver.wait()
         world.print(f"Step {step} has a checkpoint. Once the cause is mended, the same command resumes from there.")
 
 

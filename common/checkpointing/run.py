@@ -1,5 +1,6 @@
 """Where a run stands when a job starts: fresh, resumed, branched or finished."""
 
+import math
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,9 +8,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from common.checkpointing.checkpoint_folder import MODEL, Checkpoint, newest_whole, open_checkpoint, remove_all
+from common.checkpointing.checkpoint_folder import (
+    MODEL,
+    Checkpoint,
+    find_damage,
+    newest_verified,
+    open_checkpoint,
+    remove_all,
+    survey,
+)
+from common.checkpointing.export_check import missing_from_export
 from common.checkpointing.lock import lock_folder, require_shared
 from common.checkpointing.run_folder import (
     check_save_folder,
@@ -18,6 +28,7 @@ from common.checkpointing.run_folder import (
     flag_defaults,
     has_finished,
     mark_finished,
+    read_run_record,
     record_run,
 )
 from common.data.faults import BadSteps
@@ -28,6 +39,7 @@ from common.distributed.stopping import Interruption
 from common.distributed.world import World
 from common.errors import MediaError, UserError
 from common.flags import CommonFlags
+from common.pretrained.model_files import guard_opened_files, stop_guarding
 
 Flags = TypeVar("Flags", bound=CommonFlags)
 
@@ -56,7 +68,23 @@ class Run:
 
     @cached_property
     def bad_steps(self) -> BadSteps:
-        return BadSteps(self.cfg, lambda step: [self.data.place(one) for one in self.order.of_step(step)], self.world)
+        steps = BadSteps(self.cfg, lambda step: [self.data.place(one) for one in self.order.of_step(step)], self.world)
+        steps.how_to_go_on = self._how_to_go_on
+        if self.start and self.start.path.parent == self.folder / "checkpoints":  # a branch counts anew
+            steps.in_a_row = self.start.state.get("bad_steps_in_a_row", 0)
+        return steps
+
+    def fail_as_diverged(self, reason: str) -> NoReturn:
+        raise UserError(
+            f"the run has diverged: {reason}, so no model is exported. {self._how_to_go_on()} "
+            "If only that step's samples are to blame, make the run longer with --train-iters or --epochs."
+        )
+
+    def _how_to_go_on(self) -> str:
+        sound = [checkpoint for checkpoint in survey(self.folder / "checkpoints")[0] if not checkpoint.why_unsound]
+        if not sound or self.cfg.dry_run:
+            return "Start again in a new --save, with a lower --lr."
+        return f"Branch into a new --save with a lower --lr, and --resume-from {sound[-1].path} or an earlier one."
 
     def should_validate(self, step: int) -> bool:
         return step == self.total_steps or bool(self.cfg.eval_every and step % self.cfg.eval_every == 0)
@@ -64,7 +92,8 @@ class Run:
     def state_after(self, step: int) -> dict[str, Any]:
         """What a checkpoint holds besides tensors. No generator's state: each step seeds its own draws."""
         taken, bad = self.order.taken(step), dict(self.data.bad.problems)
-        return {"step": step, "samples_taken": taken, "bad_samples": bad, "run": self.record}
+        state = {"step": step, "samples_taken": taken, "bad_samples": bad, "run": self.record}
+        return state | {"bad_steps_in_a_row": self.bad_steps.in_a_row}
 
     def last_checkpoint(self) -> Checkpoint:
         """Once the loop has reached the run's end."""
@@ -76,10 +105,20 @@ class Run:
         self.world.on_main(lambda: record_outcome("interrupted" if isinstance(reason, Interruption) else "finished"))
 
     def finish(self) -> None:
+        stop_guarding()
         self.world.on_main(lambda: mark_finished(self.folder))
         if self.cfg.save_only_model:
             self.world.on_main(lambda: remove_all(self.folder / "checkpoints", self.cfg.keep_best))
         self.world.on_main(lambda: record_outcome("finished"))
+
+
+def why_unsound(step: int, bad_steps_in_a_row: int, scores: Mapping[str, float]) -> str | None:
+    """Why the weights after this step cannot be trusted, if they cannot."""
+    if bad_steps_in_a_row:
+        return f"step {step} was not finite"
+    if not math.isfinite(scores.get("val_loss", 0.0)):
+        return f"the validation loss after step {step} was not finite"
+    return None
 
 
 class _SameStep(SampleOrder):
@@ -140,12 +179,14 @@ def open_run(cfg: CommonFlags, world: World, data: Samples, fingerprints: Mappin
     record = world.on_main(lambda: describe_run(cfg, fingerprints))
     world.on_main(lambda: lock_folder(cfg.save))
     free_flags = cfg.flags_allowed_to_change_on_resume | cfg.leave_results_alone
-    if world.on_main(lambda: has_finished(cfg.save, record, free_flags, flag_defaults(cfg))):
+    if world.on_main(lambda: has_finished(cfg.save, record, free_flags, flag_defaults(cfg)) and _has_export(cfg.save)):
         world.print(f"The run in {cfg.save} has already finished. Nothing was changed.")
         return None
     require_shared(cfg.save, world)
 
-    start = world.on_main(lambda: newest_whole(cfg.save / "checkpoints") or _branch_point(cfg, fingerprints))
+    start = newest_verified(cfg.save / "checkpoints", world) or _branch_point(cfg, fingerprints, world)
+    earlier_files = start.state["run"].get("model_files", {}) if start else {}
+    record["model_files"] = guard_opened_files(earlier_files, cfg.save, world)
     position = (0, 0)
     if start is not None:
         earlier = start.state["run"]["fingerprints"]
@@ -169,7 +210,22 @@ def open_run(cfg: CommonFlags, world: World, data: Samples, fingerprints: Mappin
 
     _warn_of_idle_ranks(cfg, world, data)
     record = world.on_main(lambda: record_run(cfg.save, record, position[0]))
-    return Run(cfg, world, data, record, start, order, total_steps)
+    run = Run(cfg, world, data, record, start, order, total_steps)
+    if start and start.why_unsound and not run.steps:
+        run.fail_as_diverged(start.why_unsound)
+    return run
+
+
+def _has_export(folder: Path) -> bool:
+    """Of a finished run. If not, the job goes on from the last checkpoint, and so exports again."""
+    if (missing := missing_from_export(folder, read_run_record(folder).get("export", {}))) is None:
+        return True
+    if not any(folder.glob("checkpoints/step-*")):
+        raise UserError(
+            f"{missing} The run has no checkpoint to export again. Restore the model, or give a new --save."
+        )
+    print(f"warning: {missing} The model is exported again.", flush=True)
+    return False
 
 
 def _still_unreadable(data: Samples, earlier: Iterable[str]) -> dict[int, str]:
@@ -183,10 +239,12 @@ def _still_unreadable(data: Samples, earlier: Iterable[str]) -> dict[int, str]:
     return problems
 
 
-def _branch_point(cfg: CommonFlags, fingerprints: Mapping[str, str]) -> Checkpoint | None:
-    if cfg.resume_from is None:
+def _branch_point(cfg: CommonFlags, fingerprints: Mapping[str, str], world: World) -> Checkpoint | None:
+    if (path := cfg.resume_from) is None:
         return None
-    checkpoint = open_checkpoint(cfg.resume_from)
+    checkpoint = world.on_main(lambda: open_checkpoint(path))
+    if damage := find_damage(checkpoint, world):
+        raise UserError(f"{damage} Give another --resume-from.")
     if checkpoint.state["run"]["fingerprints"][MODEL] != fingerprints[MODEL]:
         base = checkpoint.state["run"]["flags"]["load"]
         raise UserError(f"--resume-from holds only what trained, so --load must be its base model, {base}.")

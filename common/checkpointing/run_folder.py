@@ -15,15 +15,17 @@ from typing import Any
 
 import transformers
 
+from common.checkpointing.checkpoint_folder import survey
+from common.checkpointing.export_check import list_export
 from common.data.script_files import PACKAGES, PROJECT, named_by_flags
 from common.data.text_files import read_json_object
 from common.distributed import fallbacks
 from common.errors import UserError, list_problems
-from common.files import file_fingerprint, make_folder, write_json
+from common.files import file_fingerprint, make_folder, pop_checksum, with_nulls, write_json_with_checksum
 from common.flags import CommonFlags, flag_name
 
 FORMAT = "plainloop-run"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "peft", "pillow", "numpy")
 
 # A run's own files, as opposed to its model's. They are left behind when the model is loaded.
@@ -34,11 +36,30 @@ RUN_FILES = (
 DEMO_MARK = "demo/.plainloop"
 
 
-def is_run_folder(folder: Path) -> bool:
+def read_run_record(folder: Path) -> dict[str, Any]:
+    """run.json, or if that is damaged or missing, the newest checkpoint's copy. Empty if the folder is not a run."""
+    record, is_intact = _read_run_json(folder)
+    if not is_intact and (checkpoints := survey(folder / "checkpoints")[0]):
+        record = checkpoints[-1].state["run"]
+    return with_nulls(record)
+
+
+def _read_run_json(folder: Path) -> tuple[dict[str, Any], bool]:
+    """And whether it is as it was written."""
     try:
-        return read_json_object(folder / "run.json").get("format") == FORMAT
+        record = read_json_object(folder / "run.json")
     except UserError:
-        return False
+        return {}, False
+    if record.get("format") != FORMAT or not {"format_version", "id", "finished", "flags"} <= record.keys():
+        return {}, False
+    matches_checksum = pop_checksum(record)
+    if record["format_version"] != FORMAT_VERSION:  # version 1 has no checksum, and a newer one is refused later
+        return record, True
+    return record, bool(matches_checksum)
+
+
+def is_run_folder(folder: Path) -> bool:
+    return bool(read_run_record(folder))
 
 
 def check_save_folder(folder: Path, load: str | None) -> None:
@@ -49,6 +70,8 @@ def check_save_folder(folder: Path, load: str | None) -> None:
         raise UserError(f"--save {folder} is a file. Give a folder.")
     names = [path.name for path in folder.glob("*") if not path.name.startswith(".")]
     if names and not is_run_folder(folder) and not (names == ["demo"] and (folder / DEMO_MARK).exists()):
+        if "run.json" in names and "metrics.jsonl" in names:
+            raise UserError(f"{folder / 'run.json'} is damaged, and no checkpoint has a copy. Choose a new --save.")
         raise UserError(f"--save {folder} is not empty and is not a plainloop run. Choose a new folder.")
 
 
@@ -79,7 +102,7 @@ def describe_run(cfg: CommonFlags, fingerprints: Mapping[str, str]) -> dict[str,
         "finished": False,
         "command": sys.argv,
         "working_directory": str(Path.cwd()),
-        "flags": json.loads(json.dumps(dataclasses.asdict(cfg), default=str)),
+        "flags": with_nulls(json.loads(json.dumps(dataclasses.asdict(cfg), default=str))),
         "fingerprints": {**fingerprints, **ranked_by},
         "versions": {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
         "git_commit": _git_commit(),
@@ -91,7 +114,7 @@ def earlier_flags(folder: Path) -> dict[str, Any] | None:
     """Those of the folder's run, unless it has nothing to lose."""
     if not is_run_folder(folder):
         return None
-    earlier, metrics = read_json_object(folder / "run.json"), folder / "metrics.jsonl"
+    earlier, metrics = read_run_record(folder), folder / "metrics.jsonl"
     has_begun = any(folder.glob("checkpoints/step-*")) or (metrics.exists() and metrics.stat().st_size)
     return earlier.get("flags") if has_begun or earlier.get("finished") else None
 
@@ -103,7 +126,7 @@ def flag_defaults(cfg: CommonFlags) -> dict[str, Any]:
         defaults[field.name] = (
             field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         )
-    return json.loads(json.dumps(defaults, default=str))
+    return with_nulls(json.loads(json.dumps(defaults, default=str)))
 
 
 def has_finished(
@@ -115,7 +138,7 @@ def has_finished(
     """
     if not is_run_folder(folder):
         return False
-    earlier = read_json_object(folder / "run.json")
+    earlier = read_run_record(folder)
     if earlier["format_version"] > FORMAT_VERSION:
         raise UserError(f"{folder} was written by a newer plainloop. Upgrade to use it.")
     if (was := earlier_flags(folder)) is None:
@@ -168,9 +191,13 @@ def record_run(folder: Path, record: dict[str, Any], steps_done: int) -> dict[st
     """Write run.json and source/. A run that resumes keeps its id, and any source that has since changed."""
     is_resumed = steps_done > 0 and is_run_folder(folder)
     if is_resumed:
-        earlier = read_json_object(folder / "run.json")
+        if not _read_run_json(folder)[1]:
+            print(
+                f"warning: {folder / 'run.json'} was damaged or missing, and is restored from a checkpoint.", flush=True
+            )
+        earlier = read_run_record(folder)
         record = record | {"id": earlier["id"], "fallbacks": earlier.get("fallbacks", {})}
-    write_json(folder / "run.json", record)
+    write_json_with_checksum(folder / "run.json", record)
 
     edited = []
     for relative, content in _project_files().items():
@@ -193,12 +220,15 @@ def record_run(folder: Path, record: dict[str, Any], steps_done: int) -> dict[st
 def record_fallbacks(folder: Path) -> None:
     """Adds this job's to those of the run's earlier jobs."""
     if is_run_folder(folder):
-        record = read_json_object(folder / "run.json")
-        write_json(folder / "run.json", record | {"fallbacks": record.get("fallbacks", {}) | fallbacks.taken})
+        record = read_run_record(folder)
+        write_json_with_checksum(
+            folder / "run.json", record | {"fallbacks": record.get("fallbacks", {}) | fallbacks.taken}
+        )
 
 
 def mark_finished(folder: Path) -> None:
-    write_json(folder / "run.json", read_json_object(folder / "run.json") | {"finished": True})
+    finished = {"finished": True, "export": list_export(folder)}
+    write_json_with_checksum(folder / "run.json", read_run_record(folder) | finished)
     for scratch in folder.glob(".demo-*"):  # of a demo that was killed while it made its data
         shutil.rmtree(scratch, ignore_errors=True)
 

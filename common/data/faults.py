@@ -1,16 +1,60 @@
-"""Trouble that a long run survives, up to a budget: unreadable media and non-finite steps."""
+"""Trouble that a long run survives, up to a budget: unreadable media and non-finite steps.
+
+Also failures between steps, which end the job but cost it no step.
+"""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
+from common.distributed.job import describe_failure
 from common.distributed.world import World
 from common.errors import BadData, UserError, group_problems, list_problems
 from common.flags import ReadingFlags, RunFlags
 
+Step = TypeVar("Step")
 
-class TooManyBadSamples(BadData):
-    """Raised on every rank at once, between steps."""
+
+class FailureBetweenSteps(UserError):
+    """Raised on every rank at once, where the steps so far can still be checkpointed."""
+
+
+class TooManyBadSamples(BadData, FailureBetweenSteps):
+    pass
+
+
+_postponed: list[str] = []  # this rank's failures, as they are to be printed
+
+
+@contextmanager
+def postponing_failure(kind: type[Exception] = Exception) -> Iterator[None]:
+    """For work outside the step. If it fails on one rank, the job goes on to where all ranks can stop together."""
+    try:
+        yield
+    except kind as error:
+        _postponed.append(describe_failure(error).removeprefix("error: "))
+
+
+def raise_postponed_failure(world: World) -> None:
+    """Every rank must call this, between steps. It runs on the host, so ranks wait here without timing out."""
+    if world.sum(len(_postponed)):
+        messages = [message for own in world.gather(_postponed) for message in own]
+        _postponed.clear()
+        raise FailureBetweenSteps(messages[0])
+
+
+def failing_together(steps: Iterable[Step], world: World) -> Iterator[Step]:
+    """Yields what `steps` does. If that fails on any rank, it fails on all of them before the same step."""
+    iterator = iter(steps)
+    while True:
+        step: Any = None
+        with postponing_failure():
+            step = next(iterator, None)
+        raise_postponed_failure(world)
+        if step is None:
+            return
+        yield step
 
 
 class BadSamples:
@@ -42,6 +86,7 @@ class BadSteps:
     def __init__(self, cfg: RunFlags, samples_of_step: Callable[[int], list[str]], world: World) -> None:
         self.budget, self.samples_of_step, self.world = cfg.max_bad_steps, samples_of_step, world
         self.in_a_row = self.last_step = 0
+        self.how_to_go_on: Callable[[], str] = lambda: "Start again with a lower --lr."  # a run names its checkpoint
 
     def inspect(self, step: int, loss: float, grad_norm: float, targets: float) -> dict[str, Any]:
         """Nothing for a sound step; for one to skip, what its row of metrics should say."""
@@ -59,7 +104,6 @@ class BadSteps:
     def stop_if_too_many(self, step: int) -> None:
         if self.in_a_row >= self.budget:
             raise UserError(
-                f"the {self.in_a_row} steps up to step {step} were not finite; metrics.jsonl lists their samples. "
-                "The checkpoints are as they were. Branch from one with --resume-from and a lower --lr, "
-                "or raise --max-bad-steps."
+                f"the run has diverged: the {self.in_a_row} steps up to step {step} were not finite. "
+                f"{self.how_to_go_on()} If the samples that metrics.jsonl lists are to blame, raise --max-bad-steps."
             )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch.utils._pytree import tree_map_only
 
-from common.data.faults import BadSamples
+from common.data.faults import BadSamples, failing_together
 from common.data.order import SampleOrder
 from common.data.packing import plan_passes
 from common.data.workers import in_workers
@@ -52,17 +52,22 @@ def training_batches(
     data: Packable[Batch], order: SampleOrder, steps: range, cfg: CommonFlags, world: World
 ) -> Iterator[tuple[int, list[Batch]]]:
     """Each step with its micro-batches. Every rank gets the same number of them."""
-    micro_batches, problems = [], {}
-    samples_by_step = ((step, order.of_step(step)) for step in steps)
-    for one_pass, batch, found in _load(data, samples_by_step, cfg, world):
-        micro_batches.append(batch)
-        problems.update(found)
-        if one_pass.ends_step:
-            _share(problems, data, world)
-            # Dropout then owes nothing to earlier steps, so a resumed run draws the same.
-            torch.manual_seed(hash((cfg.seed, one_pass.step, world.data_rank)))
-            yield one_pass.step, micro_batches
-            micro_batches, problems = [], {}
+
+    def whole_steps() -> Iterator[tuple[int, list[Batch], dict[int, str]]]:
+        micro_batches, problems = [], {}
+        samples_by_step = ((step, order.of_step(step)) for step in steps)
+        for one_pass, batch, found in _load(data, samples_by_step, cfg, world):
+            micro_batches.append(batch)
+            problems.update(found)
+            if one_pass.ends_step:
+                yield one_pass.step, micro_batches, problems
+                micro_batches, problems = [], {}
+
+    for step, micro_batches, problems in failing_together(whole_steps(), world):
+        _share(problems, data, world)
+        # Dropout then owes nothing to earlier steps, so a resumed run draws the same.
+        torch.manual_seed(hash((cfg.seed, step, world.data_rank)))
+        yield step, micro_batches
 
 
 def validation_batches(data: Packable[Batch], cfg: CommonFlags, world: World) -> Iterator[Batch]:

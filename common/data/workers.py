@@ -6,14 +6,14 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from common.distributed.stopping import STOP_SIGNALS
-from common.errors import UserError
+from common.errors import OutsideFailure, UserError, explain
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -47,10 +47,61 @@ def in_workers(
         results = iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
-    for result in results:
-        if isinstance(result, UserError):
-            raise result
+    if workers and threading.current_thread() is threading.main_thread():
+        _deaths.take_over_from_torch()
+    while (result := _deaths.wait_for_next(results)) is not _END:
+        if isinstance(result, _Failed):
+            raise result.error
         yield result
+
+
+class _WorkerDeaths:
+    """When a worker dies, torch raises an error wherever the rank happens to be, perhaps halfway through an update.
+
+    This holds the error back until the rank next waits for a worker, where its weights can still be saved.
+    """
+
+    def __init__(self) -> None:
+        self.torchs_handler: Any = None
+        self.is_waiting = False
+        self.death: RuntimeError | None = None
+
+    def take_over_from_torch(self) -> None:
+        if self.torchs_handler is None:  # torch sets its own only once, with its first workers
+            self.torchs_handler = signal.signal(signal.SIGCHLD, self._on_exit_of_child)
+
+    def wait_for_next(self, results: Iterator[Any]) -> Any:
+        try:
+            self.is_waiting = True
+            if self.death is not None:
+                raise self.death
+            return next(results, _END)
+        except RuntimeError as error:
+            if not str(error).startswith("DataLoader worker (pid"):
+                raise
+            self.death = None
+            raise OutsideFailure(
+                f"a loader worker died ({str(error).strip()}). The system kills one when memory runs out: "
+                "ask for more, or lower --num-workers. Then run the same command again."
+            ) from None
+        finally:
+            self.is_waiting = False
+
+    def _on_exit_of_child(self, number: int, frame: Any) -> None:
+        try:
+            if callable(self.torchs_handler):
+                self.torchs_handler(number, frame)
+        except RuntimeError as error:
+            self.death = error
+            if self.is_waiting:
+                raise
+
+
+_deaths, _END = _WorkerDeaths(), object()
+
+
+class _Failed(NamedTuple):
+    error: Exception
 
 
 def _obey_only_the_rank(worker: int) -> None:
@@ -71,8 +122,10 @@ class _Work(Dataset):
     def __getitem__(self, task: Any) -> Any:
         try:
             return _shared(self.work(task))
-        except UserError as error:  # returned, since DataLoader would put a traceback in its message
-            return error
+        except (UserError, OutsideFailure, OSError) as error:  # DataLoader would put a traceback in the message
+            if explain(error) is None:
+                raise
+            return _Failed(error)
 
 
 def _shared(result: Any) -> Any:

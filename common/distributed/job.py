@@ -1,6 +1,5 @@
 """How a job ends: one error message, every rank out promptly, and a word for the batch script."""
 
-import errno
 import multiprocessing
 import os
 import shutil
@@ -18,11 +17,11 @@ from typing import Literal, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
-from common.errors import UserError
+from common.errors import DISK_ERRORS as DISK_ERRORS  # a released name
+from common.errors import explain
 
 # launch/slurm.sbatch names a folder here. It makes `stop` in it; we write `outcome` and `progress`.
 JOB_FOLDER = "PLAINLOOP_JOB_FOLDER"
-DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 INTERRUPTED = "error: interrupted."
 OUT_OF_MEMORY = (
     "out of memory. In this order: lower --micro-batch-tokens, add --recompute, use shorter samples or "
@@ -62,7 +61,7 @@ def errors_end_the_job() -> Iterator[None]:
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:
-        _fail(_describe(error))
+        _fail(describe_failure(error))
 
 
 def stop_watching() -> None:
@@ -95,13 +94,11 @@ def _tell_the_batch_script(name: str, text: str) -> None:
             Path(os.environ[JOB_FOLDER], name).write_text(text)
 
 
-def _describe(error: BaseException) -> str:
-    if isinstance(error, UserError):
-        return f"error: {error}"
+def describe_failure(error: BaseException) -> str:
+    if (message := explain(error)) is not None:
+        return f"error: {message}"
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED
-    if isinstance(error, OSError) and error.errno in DISK_ERRORS:
-        return f"error: cannot write to the disk: {error.strerror}. Free some space and run the same command again."
     symptoms = ("out of memory", "can't allocate memory")  # the NPU's and the CPU's words
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(words in str(error) for words in symptoms):
         return f"error: rank {meet().rank} is {OUT_OF_MEMORY}\n{str(error).partition('. GPU')[0][:200]}"

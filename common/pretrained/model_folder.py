@@ -16,6 +16,7 @@ from torch import Tensor
 from common.data.text_files import read_json_object
 from common.errors import UserError
 from common.files import write_json
+from common.pretrained.model_files import note_opened
 
 INDEX = "model.safetensors.index.json"
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -71,6 +72,8 @@ class ModelFolder:
                     f"model of a checkpoint: python -m recipes.<recipe>.export {path}/checkpoints/step-N --save FOLDER"
                 )
             raise UserError(f"{path} has no config.json, so it is not a model folder or a finished run.")
+        note_opened([path / "config.json"])
+        processor_files(path)  # notes them too, since an export copies them
         self.config: dict[str, Any] = read_json_object(path / "config.json")
 
     @cached_property
@@ -87,6 +90,7 @@ class ModelFolder:
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
+        note_opened(self.shards)
         return {key: stored for shard in self.shards for key, stored in _read_header(shard).items()}
 
     @property
@@ -115,11 +119,14 @@ class ModelFolder:
 
 
 def processor_files(folder: Path) -> list[Path]:
-    return sorted(path for pattern in PROCESSOR_FILES for path in folder.glob(pattern))
+    paths = sorted(path for pattern in PROCESSOR_FILES for path in folder.glob(pattern))
+    note_opened(paths)
+    return paths
 
 
 def write_tensor(place: StoredTensor, tensor: Tensor) -> None:
     """Into its place in a file that has its header already."""
+    assert tuple(tensor.shape) == place.shape, f"{tuple(tensor.shape)} does not fit {place}"
     with place.file.open("r+b") as file:
         file.seek(place.start)
         file.write(as_bytes(tensor.detach().to(FLOAT_TYPES[place.dtype]).contiguous().cpu()))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import sys
 import time
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from common.checkpointing.run_folder import record_fallbacks
+from common.data.faults import postponing_failure
 from common.distributed import fallbacks
 from common.distributed.job import on_failure
 from common.distributed.progress import is_terminal, say
@@ -34,8 +34,20 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     path, rows = folder / "metrics.jsonl", []
     for line in path.read_text(errors="replace").splitlines() if path.exists() else []:
         with suppress(ValueError):
-            rows.append(json.loads(line))
+            row = json.loads(line)
+            if isinstance(row, dict) and type(row.get("step")) is int:
+                rows.append(row)
     return rows
+
+
+def _warn_of_lost_rows(rows: list[dict[str, Any]], steps_to_do: range, is_branch: bool) -> None:
+    logged = {row["step"] for row in rows if "loss" in row}
+    first = min(logged, default=steps_to_do.start) if is_branch else 1
+    if lost := [step for step in range(first, steps_to_do.start) if step not in logged]:
+        say(
+            f"warning: metrics.jsonl has lost the rows of {len(lost):,} of the steps from {lost[0]} to {lost[-1]}. "
+            "The weights are not affected."
+        )
 
 
 class _TimeLeft:
@@ -67,6 +79,7 @@ class Metrics:
             return
         kept = [row for row in read_metrics(folder) if row["step"] < steps.start]
         write_json_lines(folder / "metrics.jsonl", kept)
+        _warn_of_lost_rows(kept, steps, is_branch=cfg.resume_from is not None)
         if is_terminal(sys.stdout) and steps:
             self.log_every = max(self.log_every, self.total_steps // LINES_ON_A_TERMINAL)
             options: Any = {"file": sys.stdout, "dynamic_ncols": True, "leave": False, "miniters": 1}
@@ -80,21 +93,23 @@ class Metrics:
 
             name, flags = folder.resolve().name, dataclasses.asdict(cfg)
             self.wandb = wandb.init(dir=folder, name=name, id=run_id, resume="allow", config=flags)
+            # wandb drops a row whose own step is below its last, as are those that a resumed run does again.
+            self.wandb.define_metric("*", step_metric="step")
         on_failure.append(lambda is_interrupt: self._close_trackers(has_failed=True))
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         if not self.is_main:
             return
         numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}
-        not_json = {key: None for key, value in numbers.items() if not math.isfinite(value)}
-        append_json_lines(self.folder / "metrics.jsonl", [{"step": step, **values, **not_json}])
-        self._record_fallbacks()
+        with postponing_failure(OSError):
+            append_json_lines(self.folder / "metrics.jsonl", [{"step": step, **values}])
+            self._record_fallbacks()
         self._show(step, numbers)
         if self.tensorboard:
             for key, value in numbers.items():
                 self.tensorboard.add_scalar(key, value, step)
         if self.wandb:
-            self.wandb.log(numbers, step=step)
+            self.wandb.log({"step": step, **numbers})
 
     def _record_fallbacks(self) -> None:
         if len(fallbacks.taken) > self.recorded_fallbacks:

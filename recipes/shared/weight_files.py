@@ -10,9 +10,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from common.errors import UserError
+from common.pretrained.model_files import note_opened
 
 
 def read_weight_file(path: Path) -> dict[str, Tensor]:
+    note_opened([path])
     try:
         if path.suffix == ".safetensors":
             return load_file(path)

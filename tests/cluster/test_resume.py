@@ -198,6 +198,6 @@ def test_a_profile_holds_three_steps(job, tmp_path):
 def test_formats_of_a_newer_release_are_refused(job, uninterrupted, tmp_path):
     checkpoint = shutil.copytree(uninterrupted / "checkpoints/step-1", tmp_path / "step-1")
     state = json.loads((checkpoint / "state.json").read_text())
-    assert state["format_version"] == 2
-    (checkpoint / "state.json").write_text(json.dumps(state | {"format_version": 3}))
+    assert state["format_version"] == 3
+    (checkpoint / "state.json").write_text(json.dumps(state | {"format_version": 4}))
     assert "newer plainloop" in job.run(tmp_path / "run", "--resume-from", checkpoint, check=False).error

@@ -60,6 +60,8 @@ def test_other_flags_still_apply_to_a_demo():
         ("--train vision --lora-rank 8", "must include llm"),
         (f"--seed {2**64}", "--seed must be"),
         ("--collective-timeout 1e18", "--collective-timeout must be"),
+        ("--lora-rank 2 --lora-alpha 0", "could learn nothing"),
+        ("--lora-rank 2 --lora-dropout 1", "could learn nothing"),
         ("--time-limit soon", "such as 90s"),
         ("--keep-best val_loss", "needs --val-path"),
         ("--keep-best accuracy --val-path v", "takes val_loss"),

@@ -27,7 +27,7 @@ def snapshot(folder):
 
 def test_what_a_run_leaves(run):
     record = json.loads((run / "run.json").read_text())
-    assert (record["format_version"], record["flags"]["train_iters"], record["finished"]) == (1, 5, True)
+    assert (record["format_version"], record["flags"]["train_iters"], record["finished"]) == (2, 5, True)
     assert {"torch", "transformers"} <= record["versions"].keys() and len(record["fingerprints"]) >= 2
     for name in (SCRIPT, "common/data/loader.py", "recipes/ming/families/ming_decoder.py"):
         assert (run / "source" / name).read_text() == (ROOT / name).read_text()
@@ -49,10 +49,12 @@ def test_tensorboard_gets_the_same_numbers(run):
 
 
 def _fake_wandb():
-    def log(values, step):
-        print("wandb", step, sorted({"loss", "val_loss"} & values.keys()))
+    def log(values):  # with a `step`, wandb would drop the rows that a resumed run does again
+        print("wandb", values["step"], sorted({"loss", "val_loss"} & values.keys()))
 
-    tracker = SimpleNamespace(log=log, finish=lambda: print("wandb finished"))
+    tracker = SimpleNamespace(
+        log=log, define_metric=lambda name, step_metric: None, finish=lambda: print("wandb finished")
+    )
     sys.modules["wandb"] = SimpleNamespace(init=lambda **settings: tracker, __spec__=ModuleSpec("wandb", None))
 
 

@@ -306,7 +306,9 @@ def test_weights_that_a_failed_validation_had_swapped_are_not_saved(anole, tmp_p
 def _fail_with_a_tracker():
     from tests.cluster.helpers import after_step
 
-    tracker = SimpleNamespace(log=lambda *a, **k: None, finish=lambda **how: print("finished", how, flush=True))
+    tracker = SimpleNamespace(
+        log=id, define_metric=lambda *a, **k: None, finish=lambda **how: print("finished", how, flush=True)
+    )
     sys.modules["wandb"] = SimpleNamespace(init=lambda **settings: tracker, __spec__=sys.__spec__)
     after_step(lambda: 1 / 0, [2], only_rank=1)
 
