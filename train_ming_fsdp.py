@@ -125,7 +125,7 @@ def train(cfg: Config, run: Run, model: VisionLanguageModel, train_data: ChatDat
             grad_norms = clip_gradients(model, cfg.clip_grad)
             row = {"loss": world.sum(torch.stack(losses).sum()).item(), "grad_norm": grad_norms.total}
             row |= set_rates(optimizer, rate_factor(cfg, step, run.total_steps))
-            if loop.is_sound(step, row["loss"], grad_norms.total, targets):
+            if loop.is_sound(step, row["loss"], grad_norms.total, targets):  # finite, and with at least one target
                 optimizer.step()
             optimizer.zero_grad()
 

@@ -153,7 +153,7 @@ class Config(RewardFlags):  # the base class adds the common flags, and translat
     local_rank: int = 0
     """Accepted and unused."""
 
-    _: KW_ONLY  # the scoring tools take the rest too
+    _: KW_ONLY  # the scoring tools take the flags below too
 
     # --- Model and data
     base_model: str | None = None

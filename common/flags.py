@@ -174,7 +174,7 @@ class RunFlags:
     profile: bool = False
     """Write a trace of three steps to profile.json in the run folder."""
     demo: bool = False
-    """Make a tiny model and a small task under --save, and train on them."""
+    """Make a tiny model and a small task under --save, and train on them. It has its own defaults for other flags."""
 
 
 @dataclass

@@ -72,7 +72,8 @@ class Run:
 
     def pause(self, step: int, reason: str) -> None:
         """Call this once the step's checkpoint is whole."""
-        self.world.print(f"Stopped after step {step} on {reason}. The same command resumes from there.")
+        command = "Without that flag, the" if reason == "--stop-after" else "The"
+        self.world.print(f"Stopped after step {step} on {reason}. {command} same command resumes from there.")
         self.world.on_main(lambda: record_outcome("interrupted" if isinstance(reason, Interruption) else "finished"))
 
     def finish(self) -> None:
