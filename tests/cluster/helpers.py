@@ -39,8 +39,12 @@ def assert_same_run(run, expected):
 
 
 def assert_same_up_to_rounding(run, expected, model):
-    """Returns the weights' difference, as a share of how far training moved them."""
     assert history(run) == [approx(row, rel=1e-4) for row in history(expected)]
+    return assert_same_weights_up_to_rounding(run, expected, model)
+
+
+def assert_same_weights_up_to_rounding(run, expected, model):
+    """Returns the weights' difference, as a share of how far training moved them."""
     start, found, wanted = (weights(folder) for folder in (model, run, expected))
     assert found.keys() == wanted.keys()
     apart = sum((found[key] - tensor).square().sum() for key, tensor in wanted.items())

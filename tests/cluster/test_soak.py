@@ -1,6 +1,7 @@
 import pytest
 
 from tests.cases import CASES
+from tests.cluster.mixed_soak import mixed_soak
 from tests.cluster.soak import soak
 
 
@@ -8,6 +9,12 @@ from tests.cluster.soak import soak
 def test_a_few_random_kills():
     result = soak("anole", kills=3)
     assert sum(result["kills"].values()) == 3 and result["weight difference"] < 1e-3
+
+
+@pytest.mark.slow
+def test_one_trial_of_mixed_disturbances_for_each_recipe():
+    result = mixed_soak(trials=len(CASES))  # each trial asserts how it ends
+    assert result["endings"]["the weights of an undisturbed run"] >= 3 and result["disturbances"]["damaged file"]
 
 
 @pytest.mark.long
