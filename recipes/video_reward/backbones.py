@@ -1,4 +1,4 @@
-"""How each family that a reward model can be built on takes a clip: its frames' size, its text and its positions."""
+"""How each backbone (the vision-language model under the reward head) takes a clip: frame size, text and positions."""
 
 import math
 from abc import abstractmethod
@@ -31,7 +31,7 @@ class ClipShape(NamedTuple):
 
 
 class Backbone(Architecture):
-    """What a family needs to read a clip, besides what it needs for pictures too."""
+    """Adds what is specific to video. What videos have in common with pictures is in `Architecture`."""
 
     placeholder: str  # the token that a video's vectors replace
 
@@ -43,11 +43,11 @@ class Backbone(Architecture):
 
     @abstractmethod
     def tower_inputs(self, clips: Sequence[Tensor]) -> TowerInputs:
-        """From each clip's frames (frames, 3, height, width). Without any, a blank."""
+        """Takes each clip's frames (frames, 3, height, width). Without clips, the tower gets a blank one."""
 
     @abstractmethod
     def tower_work(self, inputs: TowerInputs) -> tuple[int, int]:
-        """The number of patches; and the query-key pairs over all blocks, times the tower's width."""
+        """Returns the number of patches, and the query-key pairs of all blocks times the tower's width."""
 
     def positions(self, is_video: Sequence[bool], shape: ClipShape, native: bool) -> Tensor:
         """(1, tokens), or (3, 1, tokens) for rotary positions in time, height and width."""
@@ -72,8 +72,9 @@ class Qwen(QwenArchitecture, Backbone):
 
     def tower_inputs(self, clips: Sequence[Tensor]) -> TowerInputs:
         blank = torch.zeros(self.tower_sizes.temporal_patch_size, 3, 2 * self.unit, 2 * self.unit, dtype=torch.uint8)
-        rows, grids = zip(*(cut_into_patches(self.tower_sizes, frames) for frames in clips or [blank]), strict=True)
-        inputs, _ = qwen_tower.inputs(self.tower_sizes, torch.cat(rows), torch.tensor(grids))
+        patches_and_grids = [cut_into_patches(self.tower_sizes, frames) for frames in clips or [blank]]
+        patches, grids = zip(*patches_and_grids, strict=True)
+        inputs, _ = qwen_tower.inputs(self.tower_sizes, torch.cat(patches), torch.tensor(grids))
         return inputs
 
     def tower_work(self, inputs: TowerInputs) -> tuple[int, int]:
@@ -82,7 +83,8 @@ class Qwen(QwenArchitecture, Backbone):
     def positions(self, is_video: Sequence[bool], shape: ClipShape, native: bool) -> Tensor:
         if not native:
             return torch.arange(len(is_video)).expand(3, 1, -1)
-        step, interval = self.tower_sizes.temporal_patch_size, 1.0
+        step = self.tower_sizes.temporal_patch_size
+        interval = 1.0
         if self.sizes.model_type == "qwen2_5_vl":  # its time axis counts seconds
             seconds_per_grid = step * shape.duration / len(shape.seconds)
             interval = self.tower_sizes.tokens_per_second * seconds_per_grid
@@ -102,7 +104,8 @@ class SmolVLM(SmolVLMArchitecture, Backbone):
 
     def video_text(self, shape: ClipShape) -> str:
         """The wording that the model was trained on."""
-        count, duration = num2words(len(shape.seconds)), timedelta(seconds=int(shape.duration))
+        count = num2words(len(shape.seconds))
+        duration = timedelta(seconds=int(shape.duration))
         tokens = self.placeholder * (shape.height // self.unit) ** 2
         text = f"You are provided the following series of {count} frames from a {duration} [H:MM:SS] video.\n"
         for second in shape.seconds:
@@ -112,7 +115,7 @@ class SmolVLM(SmolVLMArchitecture, Backbone):
 
     def tower_inputs(self, clips: Sequence[Tensor]) -> TowerInputs:
         blank = torch.zeros(1, 3, self.unit, self.unit, dtype=torch.uint8)
-        return {PIXELS: torch.cat([*clips] or [blank])}
+        return {PIXELS: torch.cat(list(clips) or [blank])}
 
     def tower_work(self, inputs: TowerInputs) -> tuple[int, int]:
         frames = inputs[PIXELS]

@@ -31,17 +31,23 @@ class Clips(NamedTuple):
     input_ids: Tensor  # (tokens,)
     position_ids: Tensor  # (..., tokens)
     boundaries: Tensor  # (clips + 1,)
-    lengths: list[int]  # of the real clips
+    lengths: list[int]  # in tokens, of each clip; empty in a filler
     video: TowerInputs
     video_positions: Tensor  # (video tokens,)
     reward_positions: Tensor  # (clips, dimensions); not used when rewards are averaged
 
 
 class ClipMaker:
+    """Turns videos and their prompts into the model's inputs."""
+
     def __init__(self, source: Source, cache: FrameCache | None = None) -> None:
-        self.backbone, self.vocabulary, self.settings = source.backbone, source.vocabulary, source.settings
-        self.rule, self.cache = source.settings.frame_rule, cache
+        self.backbone = source.backbone
+        self.vocabulary = source.vocabulary
+        self.settings = source.settings
+        self.rule = source.settings.frame_rule
+        self.cache = cache
         self.placeholder_id = self.vocabulary.id_of(self.backbone.placeholder, "the backbone")
+        # Rendering a marker shows what the chat template writes before and after the user's text.
         text = self.vocabulary.chat([{"role": "user", "content": [{"type": "text", "text": "\0"}]}])
         self.before, _, self.after = text.partition("\0")
         if self.placeholder_id in self.vocabulary.encode("".join(self.settings.template)):
@@ -50,32 +56,37 @@ class ClipMaker:
             )
 
     def tokens(self, shape: ClipShape, prompt: str) -> list[int]:
-        parts = [part for text in self.settings.template for part in (text, prompt)][:-1]
+        parts = []  # the template's pieces, with the prompt between them
+        for text in self.settings.template:
+            parts += [text, prompt]
+        parts = parts[:-1]
         parts[0] = self.before + self.backbone.video_text(shape) + parts[0]
         parts[-1] += self.after
         return self.vocabulary.fill(parts)
 
     def length(self, path: Path, prompt: str) -> int:
-        """Without decoding. A rotation swaps the sides, which changes no count."""
+        """Counts the clip's tokens without decoding it. A rotation swaps the sides, which changes no count."""
         video = probe(path)
-        return len(self.tokens(self._shape(video, self._indices(video), video.height, video.width), prompt))
+        shape = self._shape(video, self._indices(video), video.height, video.width)
+        return len(self.tokens(shape, prompt))
 
     def load(self, path: Path, prompt: str) -> LoadedClip:
         key = [vars(self.rule), self.backbone.frame_size(self.rule, 720, 1280), self.backbone.sizes.model_type]
-        found = self.cache.get(path, key, lambda: self._decode(path)) if self.cache else self._decode(path)
-        *seconds, duration = found["seconds"].tolist()
-        shape = ClipShape(seconds, duration, *found["frames"].shape[2:])
-        return LoadedClip(found["frames"], shape, self.tokens(shape, prompt))
+        decoded = self.cache.get(path, key, lambda: self._decode(path)) if self.cache else self._decode(path)
+        frames = decoded["frames"]  # (frames, 3, height, width)
+        *seconds, duration = decoded["seconds"].tolist()
+        shape = ClipShape(seconds, duration, *frames.shape[2:])
+        return LoadedClip(frames, shape, self.tokens(shape, prompt))
 
     def from_frames(self, frames: Tensor, rate: float, prompt: str) -> LoadedClip:
-        """From a whole clip (frames, 3, height, width), from 0 to 255. Gradients reach it."""
+        """Samples and resizes a whole clip (frames, 3, height, width), from 0 to 255. Gradients reach `frames`."""
         indices = self.rule.indices(len(frames), rate)
         size = self.backbone.frame_size(self.rule, *frames.shape[2:])
         shape = ClipShape([index / rate for index in indices], len(frames) / rate, *size)
         return LoadedClip(resize(frames[indices], size), shape, self.tokens(shape, prompt))
 
     def pack(self, clips: Sequence[LoadedClip]) -> Clips:
-        """Without clips, a filler: the rank must still make the pass."""
+        """Without clips this gives a filler, a few dummy tokens, because the rank must still make the pass."""
         packed = pack_rows([TokenRow(clip.ids) for clip in clips])
         positions = []
         for clip in clips:
@@ -101,7 +112,7 @@ class ClipMaker:
 
     def _indices(self, video: Video) -> list[int]:
         try:
-            self.backbone.frame_size(self.rule, video.height, video.width)
+            self.backbone.frame_size(self.rule, video.height, video.width)  # raises if the frames are too narrow
             return self.rule.indices(video.frames, video.rate)
         except MediaError as error:
             raise MediaError(f"cannot use {video.path}: {error}") from None

@@ -24,34 +24,50 @@ from recipes.video_reward.frame_cache import FrameCache
 from recipes.video_reward.pairs import TIE, Pair, PairFile, check_labels_suit, split_by_prompt
 from recipes.video_reward.source import Source
 
-FEWEST_FOR_CONSTANTS = 30
+FEWEST_FOR_CONSTANTS = 30  # fewer validation pairs give a poor mean and std to normalise scores with
 
 
 class Batch(NamedTuple):
     clips: Clips  # A, B, A, B, ...
     labels: Tensor  # (pairs, dimensions)
-    opinions: Tensor  # (pairs, 2, dimensions)
+    opinions: Tensor  # (pairs, 2, dimensions): mean opinion scores; 0 where missing
 
 
 class PairData:
-    """Making one is a collective: the ranks share the scan, which decodes nothing unless it is `thorough`."""
+    """Every rank must construct this: the ranks share the scan, which decodes nothing unless it is `thorough`."""
 
     def __init__(
         self, path: Path, pairs: Sequence[Pair], maker: ClipMaker, cfg: RewardFlags, world: World, thorough: bool
     ) -> None:
-        self.path, self.pairs, self.maker, self.thorough = path, pairs, maker, thorough
-        self.folders, self.max_length = media_folders(path, cfg.data_dir), cfg.max_length
+        self.path = path
+        self.pairs = pairs
+        self.maker = maker
+        self.thorough = thorough
+        self.folders = media_folders(path, cfg.data_dir)
+        self.max_length = cfg.max_length
         self._length = lru_cache(1024)(maker.length)  # a clip often stands in several pairs nearby
-        key: list[Any] = [_fingerprint(pairs), asdict(maker.settings), maker.before, maker.vocabulary.fingerprint()]
-        key += [maker.backbone.tower_sizes.to_diff_dict(), cfg.max_length, code_fingerprint(__file__)]
-        measured, problems = scan(path, len(pairs), self._measure, key, cfg, world, self._paths, thorough)
+        cache_key = [
+            _fingerprint(pairs),
+            asdict(maker.settings),
+            maker.before,
+            maker.vocabulary.fingerprint(),
+            maker.backbone.tower_sizes.to_diff_dict(),
+            cfg.max_length,
+            code_fingerprint(__file__),
+        ]
+        measured, problems = scan(path, len(pairs), self._measure, cache_key, cfg, world, self._paths, thorough)
         if problems:
-            problems |= {n: one[1] for n, one in enumerate(measured) if one and one[1]}
+            for sample, measurement in enumerate(measured):
+                if measurement:
+                    _, fault = measurement
+                    if fault:
+                        problems[sample] = fault
             raise bad_records(problems, self.place, len(pairs))
         # Unreadable pairs keep their places, so that repairing a file does not shift the order.
         self.lengths = [sum(lengths) for lengths, _ in measured]
         self.bad = BadSamples(len(pairs), cfg)
-        self.bad.add({n: f"{self.place(n)}: {fault}" for n, (_, fault) in enumerate(measured) if fault}, world)
+        unreadable = {sample: f"{self.place(sample)}: {fault}" for sample, (_, fault) in enumerate(measured) if fault}
+        self.bad.add(unreadable, world)
         if len(self.bad.problems) == len(pairs):
             raise BadData(f"no pair of {path} has two readable clips. Check --data-dir.")
 
@@ -68,26 +84,29 @@ class PairData:
     def collate(self, loaded: list[tuple[Pair, list[LoadedClip]]], on_all_ranks: list[int]) -> Batch:
         dimensions = len(self.maker.settings.eval_dim)
         return Batch(
-            self.maker.pack([clip for _, clips in loaded for clip in clips]),
-            torch.tensor([pair.labels for pair, _ in loaded], dtype=torch.long).view(-1, dimensions),
-            torch.tensor([pair.opinions for pair, _ in loaded]).view(-1, 2, dimensions),
+            clips=self.maker.pack([clip for _, clips in loaded for clip in clips]),
+            labels=torch.tensor([pair.labels for pair, _ in loaded], dtype=torch.long).view(-1, dimensions),
+            opinions=torch.tensor([pair.opinions for pair, _ in loaded]).view(-1, 2, dimensions),
         )
 
     def describe(self, purpose: str) -> str:
         return f"{purpose}: {len(self.pairs):,} pairs, {sum(self.lengths):,} tokens. {describe_lengths(self.lengths)}"
 
     def show_sample(self) -> str:
-        pair, (clip, _) = self.load(next(n for n in range(len(self.pairs)) if n not in self.bad.problems))
-        runs = [(is_video, list(ids)) for is_video, ids in groupby(clip.ids, self.maker.placeholder_id.__eq__)]
+        first_readable = next(sample for sample in range(len(self.pairs)) if sample not in self.bad.problems)
+        pair, (clip, _) = self.load(first_readable)
         decode = self.maker.vocabulary.decode
-        text = "".join(f"{decode(ids[:1])}*{len(ids)}" if is_video else decode(ids) for is_video, ids in runs)
+        text = ""
+        for is_video, run in groupby(clip.ids, key=lambda id_: id_ == self.maker.placeholder_id):
+            ids = list(run)
+            text += f"{decode(ids[:1])}*{len(ids)}" if is_video else decode(ids)
         return f"{pair.place}, clip A: {len(clip.frames)} frames of {clip.shape.width} x {clip.shape.height}.\n{text}"
 
     def _paths(self, sample: int) -> list[Path]:
         return [find_media(clip.name, self.folders) for clip in self.pairs[sample].clips]
 
     def _measure(self, sample: int) -> tuple[list[int], str | None]:
-        """Each clip's tokens, and why the pair cannot be read, if so."""
+        """Returns each clip's length in tokens, and the reason if the pair cannot be read."""
         lengths = [1]
         try:
             lengths = [self._length(path, self.pairs[sample].clips[0].prompt) for path in self._paths(sample)]
@@ -102,13 +121,14 @@ class PairData:
 
 
 def _fingerprint(pairs: Sequence[Pair]) -> str:
-    return digest(
-        [digest([pair.clips for pair in pairs[start : start + 4096]]) for start in range(0, len(pairs), 4096)]
-    )
+    chunk_digests = []
+    for start in range(0, len(pairs), 4096):
+        chunk_digests.append(digest([pair.clips for pair in pairs[start : start + 4096]]))
+    return digest(chunk_digests)
 
 
 def open_data(file: PairFile, source: Source, cfg: Any, world: World) -> tuple[PairData, PairData | None]:
-    """Training and validation pairs. A collective."""
+    """Returns the training and the validation pairs. Every rank must call this."""
     cache = FrameCache(cache_root(cfg) / "frames", cfg.frame_cache_gib) if cfg.frame_cache_gib else None
     if cache and world.local_rank == 0:
         cache.shrink()
@@ -126,15 +146,18 @@ def open_data(file: PairFile, source: Source, cfg: Any, world: World) -> tuple[P
         return data
 
     with all_problems_at_once() as attempt:
-        training, validation, val_data = pairs_of(lambda: file, cfg.max_samples), [], None
+        training = pairs_of(lambda: file, cfg.max_samples)
+        validation: list[Pair] = []
         if cfg.val_path:
             validation = pairs_of(lambda: PairFile(cfg.val_path), cfg.val_max_samples)
         elif cfg.val_fraction and training:
             training, validation = split_by_prompt(training, cfg.val_fraction, cfg.seed)
         check_labels_suit(cfg.loss_type, training)
         train_data = attempt(lambda: open_pairs("Training", file.path, training, thorough=cfg.check))
-        # A bad validation clip must show now, not at the first evaluation.
-        if validation := validation[: cfg.val_max_samples]:
+        validation = validation[: cfg.val_max_samples]
+        val_data = None
+        if validation:
+            # A bad validation clip must show now, not at the first evaluation.
             val_data = attempt(lambda: open_pairs("Validation", cfg.val_path or file.path, validation, thorough=True))
     if val_data is None:
         world.print("Without validation, the export cannot normalise.")

@@ -39,12 +39,19 @@ DEFAULTS = {
     "save_epochs": 0,
     "num_workers": 0,
 }
-DECODER: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-DECODER |= {"num_attention_heads": 4, "num_key_value_heads": 4, "initializer_range": 0.08}
+DECODER: dict[str, Any] = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "initializer_range": 0.08,
+}
 TOWER = {"depth": 1, "embed_dim": 64, "num_heads": 4, "mlp_ratio": 2}
 TEMPLATE = "Look:<|VQ_reward|> Movement:<|MQ_reward|> {text_prompt}<|TA_reward|>"
 COLOURS = {"red": (190, 70, 70), "green": (70, 190, 70), "blue": (70, 70, 190)}
-CLIPS, PAIRS = {"train": 600, "val": 120}, {"train": 4000, "val": 200}
+CLIPS = {"train": 600, "val": 120}
+PAIRS = {"train": 4000, "val": 200}
 
 
 class Traits(NamedTuple):
@@ -64,18 +71,25 @@ def prepare(cfg: Flags) -> Flags:
 @torch.no_grad()
 def report(start: Source, held_out: PairData, run: Path) -> None:
     """Score the starting model and the export, both loaded from disk. A gap of exactly 0 counts as a guess."""
-    device, untrained = pick_device(), RewardModel(start).eval()
+    device = pick_device()
+    untrained = RewardModel(start).eval()
     load_unsharded(untrained, start.weights, start.stored_as, device, torch.float32)
-    batch = to_device(
-        held_out.collate([held_out.load(n) for n in range(min(len(held_out.pairs), PAIRS["val"]))], []), device
-    )
-    shares = []
-    for model in (untrained, Scorer(run, device=device).model):
-        a, b = model(batch.clips).unflatten(0, (-1, 2)).unbind(1)
-        is_right, is_win = ((a - b).sign() * batch.labels + 1) / 2, batch.labels.abs() == 1
-        shares.append(((is_right * is_win).sum(0) / is_win.sum(0)).tolist())
-    before, after = (sum(some) / len(some) for some in shares)
-    by_dimension = dict(zip(start.settings.eval_dim, shares[1], strict=True))
+    pair_count = min(len(held_out.pairs), PAIRS["val"])
+    loaded = [held_out.load(sample) for sample in range(pair_count)]
+    batch = to_device(held_out.collate(loaded, on_all_ranks=[]), device)
+    trained = Scorer(run, device=device).model
+
+    def accuracy_by_dimension(model: RewardModel) -> list[float]:
+        rewards_a, rewards_b = model(batch.clips).unflatten(0, (-1, 2)).unbind(1)  # each (pairs, dimensions)
+        credit = ((rewards_a - rewards_b).sign() * batch.labels + 1) / 2  # 1 if right, 0 if wrong, 0.5 for a guess
+        is_win = batch.labels.abs() == 1
+        return ((credit * is_win).sum(0) / is_win.sum(0)).tolist()
+
+    accuracies_before = accuracy_by_dimension(untrained)
+    accuracies_after = accuracy_by_dimension(trained)
+    before = sum(accuracies_before) / len(accuracies_before)
+    after = sum(accuracies_after) / len(accuracies_after)
+    by_dimension = dict(zip(start.settings.eval_dim, accuracies_after, strict=True))
     write_json(run / "demo.json", {"metric": "accuracy_without_ties", "before": before, "after": after, **by_dimension})
     print(f"Held-out accuracy without ties: {before:.2f} before, {after:.2f} after. Try:")
     print(tool_command("recipes.video_reward.evaluate", load=run, data_path=held_out.path))
@@ -86,25 +100,39 @@ def film(traits: Traits, random: np.random.RandomState) -> np.ndarray:
     jumps = np.zeros(FRAMES) if traits.is_steady else random.uniform(4, 10, FRAMES)
     shifts = random.uniform(0, 14) + np.cumsum(random.uniform(-0.5, 0.5) + jumps)
     stripes = 45 * np.sin((np.arange(SIDE) + shifts[:, None]) * 2 * np.pi / 14)  # (frames, width)
-    specks = random.rand(FRAMES, SIDE // 2, SIDE // 2, 1) < (0 if traits.is_clean else random.uniform(0.1, 0.3))
-    frames = np.array(COLOURS[traits.colour]) + stripes[:, None, :, None] + 150 * specks.repeat(2, 1).repeat(2, 2)
+    noise = random.rand(FRAMES, SIDE // 2, SIDE // 2, 1)
+    speck_share = 0 if traits.is_clean else random.uniform(0.1, 0.3)
+    specks = (noise < speck_share).repeat(2, axis=1).repeat(2, axis=2)  # (frames, height, width, 1)
+    frames = np.array(COLOURS[traits.colour]) + stripes[:, None, :, None] + 150 * specks
     return frames.clip(0, 255).astype(np.uint8)
 
 
 def _write_model_and_data(folder: Path) -> None:
-    random, names = np.random.RandomState(0), list(COLOURS)
+    random = np.random.RandomState(0)
     (folder / "clips").mkdir()
     for part, count in CLIPS.items():
-        clips = [Traits(*(random.rand(2) < 0.5).tolist(), random.choice(names)) for _ in range(count)]  # type: ignore[call-arg]
+        clips = [_draw_traits(random) for _ in range(count)]
         for number, traits in enumerate(clips):
-            write_video(folder / f"clips/{part}-{number}.mp4", film(traits, random), 2, crf="10", threads="1")
+            write_video(folder / f"clips/{part}-{number}.mp4", film(traits, random), rate=2, crf="10", threads="1")
         with (folder / f"{part}.csv").open("w", newline="") as file:
             rows = csv.writer(file)
             rows.writerow(["path_A", "path_B", "prompt", "VQ", "MQ", "TA"])
             for pair in random.randint(count, size=(PAIRS[part], 2)):
-                asked = clips[random.choice(pair)].colour
-                a, b = (np.array([clips[n].is_clean, clips[n].is_steady, clips[n].colour == asked], int) for n in pair)
-                labels = [{1: "A", 0: "same", -1: "B"}[gap] for gap in a - b]
-                rows.writerow([*(f"clips/{part}-{n}.mp4" for n in pair), f"Stripes in {asked}", *labels])
+                a, b = pair
+                asked_colour = clips[random.choice(pair)].colour
+                gaps = _merits(clips[a], asked_colour) - _merits(clips[b], asked_colour)
+                labels = [{1: "A", 0: "same", -1: "B"}[gap] for gap in gaps]
+                paths = [f"clips/{part}-{number}.mp4" for number in pair]
+                rows.writerow([*paths, f"Stripes in {asked_colour}", *labels])
     (folder / "prompts.json").write_text(json.dumps({"templates": {"detailed_special": TEMPLATE}}))
-    write_random_model(folder / "model", [f"Look: Movement: Stripes in {name}" for name in names], DECODER, TOWER)
+    write_random_model(folder / "model", [f"Look: Movement: Stripes in {name}" for name in COLOURS], DECODER, TOWER)
+
+
+def _draw_traits(random: np.random.RandomState) -> Traits:
+    is_clean, is_steady = (random.rand(2) < 0.5).tolist()
+    return Traits(is_clean, is_steady, colour=random.choice(list(COLOURS)))
+
+
+def _merits(traits: Traits, asked_colour: str) -> np.ndarray:
+    """A clip's true score, 0 or 1, in VQ, MQ and TA."""
+    return np.array([traits.is_clean, traits.is_steady, traits.colour == asked_colour], int)

@@ -37,11 +37,13 @@ class Config(ScoringFlags):
 
 def report(pairs: list[Pair], dimensions: list[str], scores: Path, json: Path | None) -> None:
     lines = {Clip(line["path"], line["prompt"]): line for _, line in read_records(scores)}
-    faults = {pair.place: lines[clip]["error"] for pair in pairs for clip in pair.clips if "error" in lines[clip]}
-    problems, pairs = (
-        [f"{place}: {fault}" for place, fault in faults.items()],
-        [one for one in pairs if one.place not in faults],
-    )
+    faults = {}  # by the pair's place in its file
+    for pair in pairs:
+        for clip in pair.clips:
+            if "error" in lines[clip]:
+                faults[pair.place] = lines[clip]["error"]
+    problems = [f"{place}: {fault}" for place, fault in faults.items()]
+    pairs = [pair for pair in pairs if pair.place not in faults]
     if not pairs:
         scores.unlink()
         raise UserError(list_problems("no pair has two readable clips. Check --data-dir.", problems))
@@ -50,25 +52,36 @@ def report(pairs: list[Pair], dimensions: list[str], scores: Path, json: Path | 
     results = {}
     print(f"{len(pairs):,} pairs\n{'':16}{'without ties':>14}{'with ties':>12}{'threshold':>12}")
     for number, name in enumerate(dimensions):
-        gaps = np.array([lines[pair.clips[0]][name] - lines[pair.clips[1]][name] for pair in pairs])
-        results[name] = accuracies(gaps, np.array([pair.labels[number] for pair in pairs]))
-        columns = (("accuracy", 14, ".2%"), ("accuracy_with_ties", 12, ".2%"), ("tie_threshold", 12, ".4f"))
-        cells = [
-            (format(results[name][key], spec) if key in results[name] else "-").rjust(width)
-            for key, width, spec in columns
-        ]
-        print(name.ljust(16) + "".join(cells), flush=True)
+        gaps = []
+        for pair in pairs:
+            clip_a, clip_b = pair.clips
+            gaps.append(lines[clip_a][name] - lines[clip_b][name])
+        labels = [pair.labels[number] for pair in pairs]
+        results[name] = accuracies(np.array(gaps), np.array(labels))
+        print(_table_row(name, results[name]), flush=True)
     if json:
         json.parent.mkdir(parents=True, exist_ok=True)
         write_json(json, {"pairs": len(pairs), "dimensions": results})
+
+
+def _table_row(dimension: str, metrics: dict[str, float]) -> str:
+    columns = (("accuracy", 14, ".2%"), ("accuracy_with_ties", 12, ".2%"), ("tie_threshold", 12, ".4f"))
+    row = dimension.ljust(16)
+    for key, width, number_format in columns:
+        cell = format(metrics[key], number_format) if key in metrics else "-"
+        row += cell.rjust(width)
+    return row
 
 
 def main(cfg: Config, world: World) -> None:
     if cfg.json and cfg.json.is_dir():
         raise UserError(f"--json {cfg.json} is a folder. Give a file's name.")
     scorer = cfg.open_scorer(world)
-    file, folders = PairFile(cfg.data_path), media_folders(cfg.data_path, cfg.data_dir)
-    names = dict.fromkeys([*scorer.dimensions, *[OVERALL] * (len(scorer.dimensions) > 1)])
+    file = PairFile(cfg.data_path)
+    folders = media_folders(cfg.data_path, cfg.data_dir)
+    names = list(scorer.dimensions)
+    if len(names) > 1 and OVERALL not in names:
+        names.append(OVERALL)
     dimensions = [name for name in names if file.has(name)] or scorer.dimensions
     pairs, description = file.pairs(dimensions)
     world.print(description)

@@ -37,7 +37,8 @@ class Config:
 def main(cfg: Config) -> None:
     checkpoint = open_checkpoint(cfg.checkpoint)
     check_export_folder(cfg.save)
-    flags, load = checkpoint.state["run"]["flags"], cfg.load or checkpoint.path_flag("load") or ""
+    flags = checkpoint.state["run"]["flags"]
+    load = cfg.load or checkpoint.path_flag("load") or ""
     base_model = cfg.base_model or (None if cfg.load else checkpoint.path_flag("base_model"))
     start = open_starting_point(load, base_model, flags["checkpoint_step"], find_folder)
     source = Source(start, resolve(flags, start.settings))

@@ -78,44 +78,89 @@ class RewardFlags(ModelChoices, CommonFlags):
         "dataloader_num_workers": "num_workers",
     }
     flags_allowed_to_change_on_resume = CommonFlags.flags_allowed_to_change_on_resume | {
-        *("base_model", "checkpoint_step", "prompts", "template", "mm_data", "mm_model", "max_length"),
-        *("frame_cache_gib", "per_device_train_batch_size", "gradient_accumulation_steps", "val_max_samples"),
-        *("logging_epochs", "eval_epochs", "save_epochs", "eval_strategy", "per_device_eval_batch_size"),
-        *("deepspeed", "save_full_model", "local_rank"),
-        *("lora_enable", "use_special_tokens", "bf16", "torch_dtype", "lr_scheduler_type"),
+        "base_model",
+        "checkpoint_step",
+        "prompts",
+        "template",
+        "mm_data",
+        "mm_model",
+        "max_length",
+        "frame_cache_gib",
+        "per_device_train_batch_size",
+        "gradient_accumulation_steps",
+        "val_max_samples",
+        "logging_epochs",
+        "eval_epochs",
+        "save_epochs",
+        "eval_strategy",
+        "per_device_eval_batch_size",
+        "deepspeed",
+        "save_full_model",
+        "local_rank",
+        "lora_enable",
+        "use_special_tokens",
+        "bf16",
+        "torch_dtype",
+        "lr_scheduler_type",
     }
 
     def other_defaults(self, given: set[str]) -> dict[str, Any]:
-        implied = (read_data_json(self.mm_data) if self.mm_data else {}) | (
-            read_model_json(self.mm_model) if self.mm_model else {}
-        )
-        if "fps" in given:
+        """The values that MindSpeed-MM's files and the flags of the original's train.sh imply for our flags.
+
+        A flag in `given`, the names on the command line, keeps its value. So where an implied value must win,
+        the helpers remove that name from `given`.
+        """
+        implied = self._read_mindspeed_files(given)
+        self._translate_model_flags(implied, given)
+        self._translate_precision_and_schedule(implied, given)
+        self._translate_intervals(implied, given)
+        if self.deepspeed:
+            notify("note: --deepspeed is not read. FSDP shards the model.")
+        return implied
+
+    def _read_mindspeed_files(self, given: set[str]) -> dict[str, Any]:
+        implied: dict[str, Any] = {}
+        if self.mm_data:
+            implied |= read_data_json(self.mm_data)
+        if self.mm_model:
+            implied |= read_model_json(self.mm_model)
+        if "fps" in given:  # the file's count of frames would override it
             implied.pop("num_frames", None)
+        return implied
+
+    def _translate_model_flags(self, implied: dict[str, Any], given: set[str]) -> None:
+        """--lora-enable and --use-special-tokens, which MindSpeed-MM's files can set too."""
         flags = vars(self) | {name: value for name, value in implied.items() if name not in given}
         if flags["lora_enable"] is False:
             implied["lora_rank"] = 0
-            given -= {"lora_rank"} if "lora_enable" in given else set()  # train.sh always gives a rank
+            if "lora_enable" in given:
+                given.discard("lora_rank")  # train.sh always gives a rank
         if flags["use_special_tokens"] is not None and ("use_special_tokens" in given or "reward_token" not in given):
             pooling = flags["reward_token"] if flags["reward_token"] in ("last", "mean") else "last"
             implied["reward_token"] = "special" if flags["use_special_tokens"] else pooling
-            given -= {"reward_token"}
+            given.discard("reward_token")
+
+    def _translate_precision_and_schedule(self, implied: dict[str, Any], given: set[str]) -> None:
         if self.bf16 is not None or self.torch_dtype != "auto":
             implied["precision"] = "bf16" if self.bf16 or self.torch_dtype == "bfloat16" else "fp32"
         if self.lr_scheduler_type:
             implied["lr_schedule"] = self.lr_scheduler_type.removesuffix("_with_warmup")
-        if self.lr_scheduler_type == "constant":  # transformers' has no warm-up
+        if self.lr_scheduler_type == "constant":  # in transformers, this schedule has no warm-up
             implied["warmup_ratio"] = 0.0
-            given -= {"warmup_ratio"}
-        if self.eval_strategy != "steps":
-            implied |= (
-                {"eval_epochs": 1.0} if self.eval_strategy == "epoch" else {"val_path": None, "val_fraction": 0.0}
-            )
-            given -= {"eval_epochs", *["val_path"] * (self.eval_strategy == "no")}
+            given.discard("warmup_ratio")
+
+    def _translate_intervals(self, implied: dict[str, Any], given: set[str]) -> None:
+        if self.eval_strategy == "epoch":
+            implied["eval_epochs"] = 1.0
+            given.discard("eval_epochs")
+        elif self.eval_strategy == "no":
+            implied |= {"val_path": None, "val_fraction": 0.0}
+            given.difference_update({"eval_epochs", "val_path"})
+        # An interval that is given in steps switches off its counterpart in epochs.
         intervals = {"log_every": "logging_epochs", "eval_every": "eval_epochs", "save_every": "save_epochs"}
-        implied |= {in_epochs: 0.0 for in_steps, in_epochs in intervals.items() if in_steps in given}
-        if self.deepspeed:
-            notify("note: --deepspeed is not read. FSDP shards the model.")
-        return implied
+        for in_steps, in_epochs in intervals.items():
+            if in_steps in given:
+                implied[in_epochs] = 0.0
 
     def validate(self) -> None:
         if self.train_iters is None and self.epochs is None:
@@ -133,23 +178,25 @@ class RewardFlags(ModelChoices, CommonFlags):
         return super().has_validation or self.val_fraction > 0
 
     def settled(self, settings: RewardSettings, earlier_lora: Mapping[str, Any]) -> Self:
-        """With what was left unset filled in, so that run.json records the values that were used."""
+        """Returns a copy with the unset flags filled in, so that run.json records the values that were used."""
         defaults = DEFAULT_LORA | {name: value for name, value in earlier_lora.items() if value is not None}
         if not defaults["lora_rank"] and self.lora_enable:
             defaults["lora_rank"] = DEFAULT_LORA["lora_rank"]
         rank = defaults["lora_rank"] if self.lora_rank is None else self.lora_rank
         if rank != earlier_lora.get("lora_rank") or "lora_alpha" not in defaults:
             defaults["lora_alpha"] = 2.0 * rank
-        lora: Any = {name: value for name, value in defaults.items() if getattr(self, name) is None}
-        return replace(self, **lora, **{name: value for name, value in vars(settings).items() if name != "tokens"})
+        unset_lora: Any = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        settings_as_flags = {name: value for name, value in vars(settings).items() if name != "tokens"}
+        return replace(self, **unset_lora, **settings_as_flags)
 
     def set_intervals(self, pairs: int) -> None:
+        """Converts the intervals in epochs to steps, once the number of training pairs is known."""
+
         def steps(epochs: float) -> int:
             return math.ceil(epochs * math.ceil(pairs / self.global_batch_size))
 
         if not self.dry_run:
-            self.eval_every, self.save_every = (
-                self.eval_every or steps(self.eval_epochs),
-                self.save_every or steps(self.save_epochs),
-            )
-            self.log_every = self.log_every if self.log_every > 1 else max(1, steps(self.logging_epochs))
+            self.eval_every = self.eval_every or steps(self.eval_epochs)
+            self.save_every = self.save_every or steps(self.save_epochs)
+            if self.log_every <= 1:
+                self.log_every = max(1, steps(self.logging_epochs))

@@ -20,22 +20,23 @@ FOLDER_BYTES = 2**30  # each folder has a limit of its own, so that a write list
 
 
 class FrameCache:
-    """Any number of processes may share it. The least recently used entries make way."""
+    """Any number of processes may share it. When it is full, the least recently used entries are evicted."""
 
     def __init__(self, root: Path, gib: float) -> None:
-        self.root, self.folders = root, math.ceil(gib * 2**30 / FOLDER_BYTES)
+        self.root = root
+        self.folders = math.ceil(gib * 2**30 / FOLDER_BYTES)
         self.bytes_per_folder = gib * 2**30 / self.folders
 
     def shrink(self) -> None:
-        """To this job's limit, which may be lower than an earlier one's."""
+        """Evicts entries down to this job's limit, which may be lower than an earlier job's."""
         for folder in self.root.glob("[0-9]*"):
             if folder.name.isdecimal() and int(folder.name) >= self.folders:
                 shutil.rmtree(folder, ignore_errors=True)
             elif folder.name.isdecimal():
-                self._make_room(folder, 0)
+                self._make_room(folder, new_bytes=0)
 
     def get(self, video: Path, settings: Any, make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
-        """What `make` gives for this file and these settings. A cache that fails only costs time."""
+        """Returns what `make` gives for this file and these settings. If the cache fails, that only costs time."""
         try:
             status = video.stat()
         except OSError:
@@ -53,15 +54,18 @@ class FrameCache:
             if len(content) <= self.bytes_per_folder:
                 file.parent.mkdir(parents=True, exist_ok=True)
                 self._make_room(file.parent, len(content))
-                (partial := file.with_name(uuid.uuid4().hex)).write_bytes(content)
+                partial = file.with_name(uuid.uuid4().hex)
+                partial.write_bytes(content)
                 partial.replace(file)
         return made
 
-    def _make_room(self, folder: Path, needed: int) -> None:
+    def _make_room(self, folder: Path, new_bytes: int) -> None:
         entries = []
         for path in folder.iterdir():
             with suppress(OSError):  # another process has removed it
                 entries.append((path.stat().st_mtime_ns, path.stat().st_size, path))
-        for _, size, path in sorted(entries, reverse=True):
-            if (needed := needed + size) > self.bytes_per_folder:
+        total_bytes = new_bytes
+        for _, size, path in sorted(entries, reverse=True):  # the most recently used first
+            total_bytes += size
+            if total_bytes > self.bytes_per_folder:
                 path.unlink(missing_ok=True)

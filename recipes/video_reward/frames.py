@@ -13,7 +13,8 @@ from recipes.shared.qwen_grids import resized_size
 SampleType = Literal["uniform", "multi_pts"]
 
 FEWEST_FRAMES, MOST_FRAMES = 4, 768  # when sampling by rate
-BURST_RATE, BURSTS, BURST_FRAMES = 8, 4, 6  # multi_pts
+# multi_pts takes a few bursts of consecutive frames, at a fixed number of frames a second.
+BURST_RATE, BURSTS, BURST_FRAMES = 8, 4, 6
 MOST_ASPECT_RATIO = 200
 
 
@@ -26,29 +27,40 @@ class FrameRule:
     min_frame_pixels: int = 100352
 
     def indices(self, frames: int, rate: float) -> list[int]:
+        """Which frames to sample from a clip that has `frames` in all, at `rate` a second."""
         if self.sample_type == "multi_pts":
-            if (count := int(frames * BURST_RATE / rate)) <= BURST_FRAMES:
-                raise MediaError(f"multi_pts needs a clip of {(BURST_FRAMES + 1) / BURST_RATE} seconds or more.")
-            grid, half = _spread(0, frames - 1, count), BURST_FRAMES // 2
-            return [
-                n for middle in _spread(half, count - half - 1, BURSTS) for n in grid[middle - half : middle + half]
-            ]
+            return _burst_indices(frames, rate)
         if frames < 2:
             raise MediaError("a clip needs two frames or more.")
         wanted = self.num_frames or min(max(frames / rate * self.fps, FEWEST_FRAMES), MOST_FRAMES)
-        return _spread(0, frames - 1, 2 * min(round(wanted / 2), frames // 2))
+        even_count = 2 * min(round(wanted / 2), frames // 2)
+        return _spread(0, frames - 1, even_count)
 
     def size(self, height: int, width: int, unit: int) -> tuple[int, int]:
-        """In multiples of `unit`, the side of the square that becomes one token."""
+        """The resized height and width. Both are multiples of `unit`, the side of the square that becomes a token."""
         if max(height, width) > MOST_ASPECT_RATIO * min(height, width):
             raise MediaError(f"its frames, of {width} x {height}, are too narrow.")
         return resized_size(height, width, unit, self.min_frame_pixels, self.max_frame_pixels)
 
 
 def resize(frames: Tensor, size: tuple[int, int]) -> Tensor:
-    """(frames, 3, height, width), from 0 to 255, in float32. The values are whole, but gradients pass the rounding."""
+    """Returns (frames, 3, height, width) in float32, rounded to whole numbers from 0 to 255."""
     resized = F.interpolate(frames.float(), size, mode="bicubic", antialias=True).clamp(0, 255)
-    return resized.detach().round() + (resized - resized.detach()) if resized.requires_grad else resized.round()
+    if resized.requires_grad:  # a straight-through estimator, since rounding has no gradient
+        return resized.detach().round() + (resized - resized.detach())
+    return resized.round()
+
+
+def _burst_indices(frames: int, rate: float) -> list[int]:
+    count = int(frames * BURST_RATE / rate)
+    if count <= BURST_FRAMES:
+        raise MediaError(f"multi_pts needs a clip of {(BURST_FRAMES + 1) / BURST_RATE} seconds or more.")
+    at_burst_rate = _spread(0, frames - 1, count)
+    half = BURST_FRAMES // 2
+    indices = []
+    for middle in _spread(half, count - half - 1, BURSTS):
+        indices += at_burst_rate[middle - half : middle + half]
+    return indices
 
 
 def _spread(first: int, last: int, count: int) -> list[int]:

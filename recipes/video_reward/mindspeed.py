@@ -13,7 +13,9 @@ LOSSES = ("bt", "margin", "constant_margin", "scaled", "btt", "reg")
 
 def read_data_json(path: Path) -> dict[str, Any]:
     file = Settings.read(path)
-    frames, basic = map(file.section("dataset_param").section, ("preprocess_parameters", "basic_parameters"))
+    dataset = file.section("dataset_param")
+    frames = dataset.section("preprocess_parameters")
+    basic = dataset.section("basic_parameters")
     validates = basic.get("val_dataset", bool, False)
     flags = {
         "load": frames.get("model_name_or_path", str, None),
@@ -40,13 +42,15 @@ def read_data_json(path: Path) -> dict[str, Any]:
 
 def read_model_json(path: Path) -> dict[str, Any]:
     file = Settings.read(path)
-    encoder, decoder = (file.section(key, is_required=False) for key in ("image_encoder", "text_decoder"))
-    tower, merger = (encoder.section(key, is_required=False) for key in ("vision_encoder", "vision_projector"))
+    encoder = file.section("image_encoder", is_required=False)
+    decoder = file.section("text_decoder", is_required=False)
+    tower = encoder.section("vision_encoder", is_required=False)
+    merger = encoder.section("vision_projector", is_required=False)
     adapted = file.texts("lora_apply_modules", [])
     if set(adapted) - {"text_decoder"}:
         file.refuse("lora_apply_modules", "may name text_decoder only. For the tower, give --vision-lora.")
-    trains_rows = decoder.get("word_embeddings_training", bool, True)
-    if trains_rows and not decoder.get("word_embeddings_only_update_special", bool, True):
+    trains_embeddings = decoder.get("word_embeddings_training", bool, True)
+    if trains_embeddings and not decoder.get("word_embeddings_only_update_special", bool, True):
         decoder.refuse("word_embeddings_only_update_special", "must be true. The other rows never train.")
     trains_the_rest = not adapted or file.get("lora_mixed_training", bool, False)
     flags = {
@@ -57,8 +61,8 @@ def read_model_json(path: Path) -> dict[str, Any]:
         "freeze_vision_tower": tower.get("freeze", bool, False) or not trains_the_rest,
         "tune_merger": not merger.get("freeze", bool, False) and trains_the_rest,
         "freeze_llm": decoder.get("freeze", bool, False),
-        "special_token_lr": None if trains_rows else 0.0,
-        "recompute": any(one.get("recompute_granularity", str, None) for one in (tower, decoder)),
+        "special_token_lr": None if trains_embeddings else 0.0,
+        "recompute": any(part.get("recompute_granularity", str, None) for part in (tower, decoder)),
     }
     file.refuse_mistyped_keys()
     return {name: value for name, value in flags.items() if value is not None}

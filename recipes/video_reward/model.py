@@ -24,14 +24,16 @@ from recipes.video_reward.source import Source
 
 
 class RewardModel(nn.Module):
-    """Built without weights."""
+    """A backbone with a linear reward head. It is built on the meta device, without weights."""
 
     pixel_mean: Tensor
     pixel_std: Tensor
 
     def __init__(self, source: Source) -> None:
         super().__init__()
-        self.source, self.backbone, self.pooling = source, source.backbone, source.settings.reward_token
+        self.source = source
+        self.backbone = source.backbone
+        self.pooling = source.settings.reward_token
         with parameters_on_meta():
             self.model = AutoModel.from_config(copy.deepcopy(self.backbone.sizes), dtype=torch.float32)
             self.rm_head = nn.Linear(self.decoder.config.hidden_size, source.settings.output_dim, bias=False)
@@ -49,9 +51,10 @@ class RewardModel(nn.Module):
         return [*self.model.get_submodule(self.backbone.tower_blocks), *self.decoder.layers]
 
     def forward(self, clips: Clips) -> Tensor:
-        """(clips, dimensions), in float32."""
-        decoder, pixels = self.decoder, clips.video[PIXELS]
-        per_channel = (3, *[1] * (pixels.ndim - 2))
+        """Returns the raw rewards: (clips, dimensions), in float32."""
+        decoder = self.decoder
+        pixels = clips.video[PIXELS]  # (patches or frames, 3, ...)
+        per_channel = (3,) + (1,) * (pixels.ndim - 2)
         pixels = (pixels - self.pixel_mean.view(per_channel)) / self.pixel_std.view(per_channel)
         media = self.backbone.encode(self.model, pixels, clips.video)
         if self.new_rows is None:
@@ -66,15 +69,17 @@ class RewardModel(nn.Module):
 
         if self.pooling == "mean" and clips.lengths:
             by_clip = decoder.norm(hidden).float().split(clips.lengths)
-            states = torch.stack([own.mean(0, keepdim=True) for own in by_clip])  # (clips, 1, width)
+            states = torch.stack([tokens.mean(0, keepdim=True) for tokens in by_clip])  # (clips, 1, width)
         else:
             states = decoder.norm(hidden[clips.reward_positions]).float()  # (clips, dimensions, width)
         return (states * self.rm_head.weight.float()).sum(-1)  # a head of one row serves every dimension
 
     def part_of(self, name: str) -> str:
-        """Which rate a parameter takes. Adapters take the language model's, wherever they are."""
-        if name.startswith((NEW_ROWS, "rm_head")):
-            return "head" if name.startswith("rm_head") else "special_tokens"
+        """Which learning rate a parameter takes. Adapters take the language model's, wherever they are."""
+        if name.startswith("rm_head"):
+            return "head"
+        if name.startswith(NEW_ROWS):
+            return "special_tokens"
         if is_lora_weight(name) or name.startswith(f"model.{self.backbone.decoder}."):
             return "llm"
         return "merger" if name.removeprefix("model.").startswith(self.backbone.mergers) else "vision"
@@ -83,38 +88,52 @@ class RewardModel(nn.Module):
         return self.source.stored_as(name, shape)
 
     def choose_what_trains(self, flags: Mapping[str, Any]) -> None:
-        """A checkpoint's own adapters go on training if they are the ones asked for; otherwise they are merged."""
-        source, excluded = self.source, flags["lora_namespan_exclude"]
+        """Adds the LoRA adapters and the reward tokens' embeddings, and freezes whatever does not train."""
+        source = self.source
         if flags["lora_rank"]:
-            may_adapt_towers = flags["vision_lora"] and "visual" not in excluded
-            targets = [
-                name
-                for name, module in self.model.named_modules(prefix="model")
-                if isinstance(module, nn.Linear) and (self.part_of(name) == "llm" or may_adapt_towers)
-                if not any(span in name.replace("language_model.", "") for span in excluded)
-            ][-max(flags["num_lora_modules"], 0) :]
-            if not targets:
-                raise UserError("--lora-namespan-exclude leaves no layer to adapt.")
-            add_lora(self, targets, lora_flags(flags), use_rslora=flags["use_rslora"])
-            is_alike = all(
-                flags[name] == source.start.lora.get(name) for name in ("lora_rank", "lora_alpha", "use_rslora")
-            )
-            source.merges_adapters = not (is_alike and source.adapters.keys() == set(targets))
+            self._add_adapters(flags)
 
         adapts_towers = bool(flags["lora_rank"] and flags["vision_lora"])
-        trains = {"llm": not (flags["lora_rank"] or flags["freeze_llm"]), "head": True}
-        trains |= {
+        part_trains = {
+            "llm": not (flags["lora_rank"] or flags["freeze_llm"]),
+            "head": True,
             "vision": not (flags["freeze_vision_tower"] or adapts_towers),
             "merger": flags["tune_merger"] and not adapts_towers,
         }
         for name, parameter in self.named_parameters():
-            parameter.requires_grad_(is_lora_weight(name) or (trains[self.part_of(name)] and name != source.table_name))
+            is_embedding_table = name == source.table_name
+            trains = is_lora_weight(name) or (part_trains[self.part_of(name)] and not is_embedding_table)
+            parameter.requires_grad_(trains)
         if source.token_ids and self.pooling == "special":
             table = {"input": source.table_name.removesuffix(".weight")}
             self.new_rows = NewRows(table, source.token_ids, self.rm_head.in_features)
 
+    def _add_adapters(self, flags: Mapping[str, Any]) -> None:
+        """A checkpoint's own adapters go on training if they are the ones asked for; otherwise they are merged."""
+        source = self.source
+        targets = self._lora_targets(flags)
+        if not targets:
+            raise UserError("--lora-namespan-exclude leaves no layer to adapt.")
+        add_lora(self, targets, lora_flags(flags), use_rslora=flags["use_rslora"])
+        compared = ("lora_rank", "lora_alpha", "use_rslora")
+        has_same_flags = all(flags[name] == source.start.lora.get(name) for name in compared)
+        has_same_targets = source.adapters.keys() == set(targets)
+        source.merges_adapters = not (has_same_flags and has_same_targets)
+
+    def _lora_targets(self, flags: Mapping[str, Any]) -> list[str]:
+        excluded = flags["lora_namespan_exclude"]
+        may_adapt_towers = flags["vision_lora"] and "visual" not in excluded
+        targets = []
+        for name, module in self.model.named_modules(prefix="model"):
+            is_candidate = isinstance(module, nn.Linear) and (self.part_of(name) == "llm" or may_adapt_towers)
+            is_excluded = any(span in name.replace("language_model.", "") for span in excluded)
+            if is_candidate and not is_excluded:
+                targets.append(name)
+        limit = flags["num_lora_modules"]
+        return targets[-limit:] if limit > 0 else targets
+
     def keep_adapters_apart(self) -> None:
-        """For scoring in bf16, as in training. Merged weights would round a small update away."""
+        """Applies LoRA unmerged, as in training. In bf16, merged weights would round a small update away."""
         if self.source.adapters:
             lora = self.source.start.lora
             flags = LoraFlags(lora_rank=lora["lora_rank"], lora_alpha=lora["lora_alpha"])
@@ -122,40 +141,43 @@ class RewardModel(nn.Module):
             self.source.merges_adapters = False
 
     def load_adapters(self) -> None:
-        for module, sides in ({} if self.source.merges_adapters else self.source.adapters).items():
+        if self.source.merges_adapters:
+            return
+        for module, sides in self.source.adapters.items():
             for side, tensor in sides.items():
                 fill_rows(self.get_parameter(f"{module}.lora_{side}.default.weight"), tensor)
 
     def count_flops(self, clips: Clips) -> float:
         if not clips.lengths:
             return 0
-        blocks, (patches, tower_pairs) = (
-            self.model.get_submodule(self.backbone.tower_blocks),
-            self.backbone.tower_work(clips.video),
-        )
-        through_tower = any(p.requires_grad for p in blocks.parameters())
-        mergers = [one for name, one in self.model.named_modules() if name in self.backbone.mergers]
-        attention = self.decoder.layers[0].self_attn
-        return (
-            flops_per_token(matrices_of(self.decoder.layers)) * sum(clips.lengths)
-            + 12 * attention.q_proj.out_features * len(self.decoder.layers) * causal_pairs(clips.lengths)
-            + flops_per_token(matrices_of(blocks), through_tower) * patches
-            + (12 if through_tower else 4) * tower_pairs
-            + sum(flops_per_token(matrices_of(one), through_tower) for one in mergers) * len(clips.video_positions)
-        )
+        # A query-key pair costs 4 operations per unit of width forward, and 12 with the backward pass.
+        layers = self.decoder.layers
+        attention_width = layers[0].self_attn.q_proj.out_features
+        decoder_matrices = flops_per_token(matrices_of(layers)) * sum(clips.lengths)
+        decoder_attention = 12 * attention_width * len(layers) * causal_pairs(clips.lengths)
+
+        blocks = self.model.get_submodule(self.backbone.tower_blocks)
+        patches, pairs_times_width = self.backbone.tower_work(clips.video)
+        tower_trains = any(parameter.requires_grad for parameter in blocks.parameters())
+        tower_matrices = flops_per_token(matrices_of(blocks), tower_trains) * patches
+        tower_attention = (12 if tower_trains else 4) * pairs_times_width
+
+        mergers = [module for name, module in self.model.named_modules() if name in self.backbone.mergers]
+        per_video_token = sum(flops_per_token(matrices_of(merger), tower_trains) for merger in mergers)
+        merger_matrices = per_video_token * len(clips.video_positions)
+        return decoder_matrices + decoder_attention + tower_matrices + tower_attention + merger_matrices
 
 
 def _pixel_statistics(source: Source) -> dict[str, list[float]]:
+    """The processor's mean and std for each channel. Where several files give them, the last wins."""
     folder = source.start.base.path
-    found: dict[str, list[float]] = {}
-    for name in (
-        "preprocessor_config.json",
-        "processor_config.json",
-        "video_preprocessor_config.json",
-    ):  # the last wins
+    statistics: dict[str, list[float]] = {}
+    for name in ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"):
         settings = read_json_object(folder / name) if (folder / name).exists() else {}
         for section in (settings, settings.get("image_processor", {}), settings.get("video_processor", {})):
-            found |= {f"pixel_{key}": section[f"image_{key}"] for key in ("mean", "std") if f"image_{key}" in section}
-    if len(found) < 2:
+            for key in ("mean", "std"):
+                if f"image_{key}" in section:
+                    statistics[f"pixel_{key}"] = section[f"image_{key}"]
+    if len(statistics) < 2:
         raise UserError(f"{folder} has no processor settings that give image_mean and image_std.")
-    return found
+    return statistics

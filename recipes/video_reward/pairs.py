@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numpy.random import RandomState
 
@@ -28,10 +28,10 @@ class Clip(NamedTuple):
 
 
 class Pair(NamedTuple):
-    place: str
+    place: str  # the file and line, for messages
     clips: tuple[Clip, Clip]
     labels: tuple[int, ...]  # by dimension: 1 for A, -1 for B, TIE or UNLABELLED
-    opinions: tuple[tuple[float, ...], ...]  # A's and B's scores, by dimension; 0 where missing
+    opinions: tuple[tuple[float, ...], ...]  # A's and B's mean opinion scores (MOS), by dimension; 0 where missing
 
 
 def clip_of(row: dict[str, str], column: str) -> Clip:
@@ -42,68 +42,79 @@ def clip_of(row: dict[str, str], column: str) -> Clip:
 
 
 def dimensions_in(table: Table) -> list[str]:
-    """The columns that are mostly labels, and those that have opinion scores. `Overall` only if it is alone."""
+    """The columns that are mostly labels, and those that have opinion scores. `Overall` counts only if it is alone."""
     found = []
     for name in table.columns:
         key = column_key(name)
         cells = [cell for row in table.rows if (cell := row.get(key, "").strip().casefold()) not in BLANKS]
-        if scored := re.fullmatch(r"mos[\s_-]a[\s_-](.+)", name, re.IGNORECASE):
-            found.append(scored[1])
+        if opinion_column := re.fullmatch(r"mos[\s_-]a[\s_-](.+)", name, re.IGNORECASE):
+            found.append(opinion_column[1])
         elif key not in map(column_key, (*COLUMNS, "A_model", "B_model", "")):
-            if 2 * (labels := sum(cell in LABELS for cell in cells)) > len(cells):
+            labels = sum(cell in LABELS for cell in cells)
+            if 2 * labels > len(cells):
                 found.append(name)
             elif labels:
                 notify(
                     f"warning: only {labels:,} of the {len(cells):,} cells under {name} are A, B or same, so it is "
                     "no dimension. Correct the others, or name all dimensions with --eval-dim."
                 )
-    by_key = {column_key(name): name for name in reversed(found)}
-    # The usual three keep their spelling, since it names their tokens.
-    names = [key.upper() if key in ("vq", "mq", "ta") else by_key[key] for key in dict.fromkeys(map(column_key, found))]
+    spellings: dict[str, str] = {}
+    for name in found:
+        key = column_key(name)
+        # The usual three are always in capitals, since their spelling names their reward tokens.
+        spellings.setdefault(key, key.upper() if key in ("vq", "mq", "ta") else name)
+    names = list(spellings.values())
     return [name for name in names if column_key(name) != column_key(OVERALL)] or names
 
 
 class PairFile:
     def __init__(self, path: Path) -> None:
-        self.path, self.table = path, read_table(path, COLUMNS)
+        self.path = path
+        self.table = read_table(path, COLUMNS)
 
     def has(self, column: str) -> bool:
         return column_key(column) in map(column_key, self.table.columns)
 
     def pairs(self, dimensions: Sequence[str]) -> tuple[list[Pair], str]:
-        """With a count of the labels."""
+        """Returns the pairs, and a summary of their labels to print."""
         for name in dimensions:
             if not (self.has(name) or self.has(f"MOS_A_{name}")):
                 raise BadData(
                     f"{self.path} has no column {name}. See --eval-dim.{suggestion(name, self.table.columns)}"
                 )
-        pairs, problems, strays = [], list(self.table.problems), []
+        pairs = []
+        problems = list(self.table.problems)
+        unknown_labels = []
         keys = [column_key(name) for name in dimensions]
         for place, row in zip(self.table.places, self.table.rows, strict=True):
             cells = [row.get(key, "").strip().casefold() for key in keys]
-            strays += [f"{place}: {cell!r}" for cell in cells if cell not in LABELS and cell not in BLANKS]
+            unknown_labels += [f"{place}: {cell!r}" for cell in cells if cell not in LABELS and cell not in BLANKS]
             try:
-                opinions = tuple(tuple(_opinion(row, f"mos_{side}_{key}") for key in keys) for side in "ab")
+                opinions_a = tuple(_opinion(row, f"mos_a_{key}") for key in keys)
+                opinions_b = tuple(_opinion(row, f"mos_b_{key}") for key in keys)
                 clips = clip_of(row, "path_A"), clip_of(row, "path_B")
-                pairs.append(Pair(place, clips, tuple(LABELS.get(cell, UNLABELLED) for cell in cells), opinions))
+                labels = tuple(LABELS.get(cell, UNLABELLED) for cell in cells)
+                pairs.append(Pair(place, clips, labels, (opinions_a, opinions_b)))
             except UserError as error:
                 problems.append(f"{place}: {error}")
         if problems:
             raise BadData(describe_bad(problems, len(pairs) + len(problems)), rest=(pairs, ""))
+        return pairs, self._describe(pairs, dimensions, unknown_labels)
+
+    def _describe(self, pairs: list[Pair], dimensions: Sequence[str], unknown_labels: list[str]) -> str:
         lines = [f"{self.path}: {len(pairs):,} pairs."]
-        for name, counts in zip(
-            dimensions, map(Counter, zip(*(pair.labels for pair in pairs), strict=True)), strict=True
-        ):
+        labels_by_dimension = zip(*(pair.labels for pair in pairs), strict=True)
+        for name, labels in zip(dimensions, labels_by_dimension, strict=True):
+            counts = Counter(labels)
             lines.append(
                 f"  {name}: A {counts[1]:,}, B {counts[-1]:,}, same {counts[TIE]:,}, none {counts[UNLABELLED]:,}"
             )
-        if bare := sum(not pair.clips[0].prompt.strip() for pair in pairs):
-            lines.append(f"warning: {bare:,} pairs have no prompt.")
-        if strays:
-            lines.append(
-                list_problems(f"warning: {len(strays):,} labels are not A, B or same, and count as none:", strays)
-            )
-        return pairs, "\n".join(lines)
+        if without_prompt := sum(not pair.clips[0].prompt.strip() for pair in pairs):
+            lines.append(f"warning: {without_prompt:,} pairs have no prompt.")
+        if unknown_labels:
+            heading = f"warning: {len(unknown_labels):,} labels are not A, B or same, and count as none:"
+            lines.append(list_problems(heading, unknown_labels))
+        return "\n".join(lines)
 
 
 def _opinion(row: dict[str, str], key: str) -> float:
@@ -120,15 +131,26 @@ def _opinion(row: dict[str, str], key: str) -> float:
 
 def check_labels_suit(loss_type: str, pairs: Sequence[Pair]) -> None:
     """Refuse data on which a loss would learn nothing, or fall without bound."""
-    cells: list[Any] = [(pair.place, *cell) for pair in pairs for cell in zip(pair.labels, *pair.opinions, strict=True)]
-    wins = [(place, label * (a - b) if a and b else 0) for place, label, a, b in cells if abs(label) == 1]
+    wins = []  # each with its place, and the winner's lead in opinion score
+    has_ties = has_opinions = False
+    for pair in pairs:
+        for label, opinion_a, opinion_b in zip(pair.labels, *pair.opinions, strict=True):
+            if abs(label) == 1:
+                margin = label * (opinion_a - opinion_b) if opinion_a and opinion_b else 0
+                wins.append((pair.place, margin))
+            elif label == TIE:
+                has_ties = True
+            if opinion_a or opinion_b:
+                has_opinions = True
+
     if loss_type == "scaled" and (contrary := [place for place, margin in wins if margin < 0]):
         raise UserError(list_problems("--loss-type scaled has no minimum where the winner's score is lower:", contrary))
     if loss_type == "scaled" and not any(margin for _, margin in wins):
         raise UserError("--loss-type scaled needs wins with two different MOS_A_<dim> and MOS_B_<dim> scores.")
-    if loss_type == "reg" and not any(a or b for _, _, a, b in cells):
+    if loss_type == "reg" and not has_opinions:
         raise UserError("--loss-type reg needs scores in MOS_A_<dim> and MOS_B_<dim> columns.")
-    if loss_type != "reg" and not (wins or (loss_type == "btt" and any(cell[1] == TIE for cell in cells))):
+    learns_from_ties = loss_type == "btt" and has_ties
+    if loss_type != "reg" and not (wins or learns_from_ties):
         raise UserError("no training pair has a label to learn from.")
 
 
@@ -138,14 +160,16 @@ def split_by_prompt(pairs: Sequence[Pair], fraction: float, seed: int) -> tuple[
     def prompt_of(pair: Pair) -> str:
         return " ".join(pair.clips[0].prompt.casefold().split()) or pair.place  # without prompts, any split will do
 
-    counts, wanted, held_out = Counter(map(prompt_of, pairs)), math.ceil(round(fraction * len(pairs), 6)), set()
-    prompts = sorted(counts)
+    pairs_by_prompt = Counter(map(prompt_of, pairs))
+    prompts = sorted(pairs_by_prompt)
+    pairs_wanted = math.ceil(round(fraction * len(pairs), 6))
+    held_out = set()
     for number in RandomState([seed % 2**32, seed >> 32]).permutation(len(prompts)):
-        if wanted > 0:
+        if pairs_wanted > 0:
             held_out.add(prompts[number])
-            wanted -= counts[prompts[number]]
+            pairs_wanted -= pairs_by_prompt[prompts[number]]
     if len(held_out) == len(prompts):
         raise UserError("there are too few prompts to hold any out. Give --val-fraction 0, or --val-path.")
-    return [one for one in pairs if prompt_of(one) not in held_out], [
-        one for one in pairs if prompt_of(one) in held_out
-    ]
+    training = [pair for pair in pairs if prompt_of(pair) not in held_out]
+    validation = [pair for pair in pairs if prompt_of(pair) in held_out]
+    return training, validation

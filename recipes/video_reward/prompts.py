@@ -14,6 +14,7 @@ TemplateType = Literal["none", "simple", "video_score", "detailed", "detailed_sp
 
 PROMPT_SLOT = "{text_prompt}"
 REWARD_TOKEN = re.compile(r"<\|[^|\n]+_reward\|>")
+# How a template that has slots for one dimension speaks of several, unless the user's file says otherwise.
 SEVERAL = {
     "name": "overall performance({names})",
     "separator": ", ",
@@ -41,55 +42,59 @@ def reward_token(dimension: str) -> str:
 
 
 def build_template(kind: TemplateType, dimensions: Sequence[str], file: Path | None) -> list[str]:
-    """The text, split at each place for the clip's prompt. So braces in a prompt are only text."""
+    """Returns the text, split at each slot for the clip's prompt, so that braces in a prompt stay plain text."""
     if file is None or kind == "none":
         return _our_template(kind, dimensions).split(PROMPT_SLOT)
     settings = Settings(file, _parse_python(file)) if file.suffix == ".py" else Settings.read(file)
-    template, described = (
-        settings.section("templates").get(kind, str),
-        settings.section("dimensions", is_required=False),
-    )
+    template = settings.section("templates").get(kind, str)
+    descriptions = settings.section("dimensions", is_required=False)
+    parts = template.split(PROMPT_SLOT)
     if not re.search(r"\{dimension_(name|description)\}", template):
-        return template.split(PROMPT_SLOT)
-    entries = [described.section(name) for name in dimensions]
+        return parts
+    entries = [descriptions.section(name) for name in dimensions]
     slots = {key: entries[0].get(key, str) for key in ("name", "description")}
     if len(entries) > 1:
         several = settings.section("several_dimensions", is_required=False)
-        name, separator, description = (several.get(key, str, default) for key, default in SEVERAL.items())
-        names = separator.join(entry.get("name", str) for entry in entries)
-        slots = {"name": name.replace("{names}", names), "description": description}
-    parts = template.split(PROMPT_SLOT)
+        wording = {key: several.get(key, str, default) for key, default in SEVERAL.items()}
+        names = wording["separator"].join(entry.get("name", str) for entry in entries)
+        slots = {"name": wording["name"].replace("{names}", names), "description": wording["description"]}
     return [re.sub(r"\{dimension_(name|description)\}", lambda slot: slots[slot[1]], part) for part in parts]
 
 
 def _our_template(kind: TemplateType, dimensions: Sequence[str]) -> str:
-    rubrics = {
-        one: RUBRICS.get(one, (one.replace("_", " "), "how good the clip is in this respect")) for one in dimensions
-    }
-    names = ", ".join(name for name, _ in rubrics.values())
     if kind == "none":
         return PROMPT_SLOT
+    rubrics = {}
+    for dimension in dimensions:
+        general_rubric = (dimension.replace("_", " "), "how good the clip is in this respect")
+        rubrics[dimension] = RUBRICS.get(dimension, general_rubric)
     if kind in ("simple", "video_score"):
-        scale = " from 1 (poor) to 5 (flawless)" * (kind == "video_score")
+        names = ", ".join(name for name, _ in rubrics.values())
+        scale = " from 1 (poor) to 5 (flawless)" if kind == "video_score" else ""
         return f"{REQUEST}Rate it{scale} for: {names}."
-    lines = {
-        one: f"Its {name}: {rubric}." + f" Rating: {reward_token(one)}" * (kind == "detailed_special") + "\n"
-        for one, (name, rubric) in rubrics.items()
-    }
+
     # A reward token sees only what comes before it.
-    blind = "".join(line for one, line in lines.items() if one in BLIND_TO_THE_PROMPT)
-    others = "".join(line for one, line in lines.items() if one not in BLIND_TO_THE_PROMPT)
-    return f"Judge this generated clip, one aspect at a time.\n{blind}{REQUEST}{others}"
+    before_prompt = after_prompt = ""
+    for dimension, (name, rubric) in rubrics.items():
+        rating = f" Rating: {reward_token(dimension)}" if kind == "detailed_special" else ""
+        line = f"Its {name}: {rubric}.{rating}\n"
+        if dimension in BLIND_TO_THE_PROMPT:
+            before_prompt += line
+        else:
+            after_prompt += line
+    return f"Judge this generated clip, one aspect at a time.\n{before_prompt}{REQUEST}{after_prompt}"
 
 
 def _parse_python(file: Path) -> Mapping[str, Any]:
-    """Its constants, from the syntax tree. Nothing in the file runs."""
+    """Reads the file's constants from its syntax tree. Nothing in the file runs."""
+    wanted = (*CONSTANTS.values(), "DIMENSION_DESCRIPTIONS")
     constants: dict[str, Any] = {}
     try:
         for node in ast.parse(read_text(file)).body:
-            if isinstance(node, ast.Assign) and isinstance(name := node.targets[0], ast.Name):
-                is_wanted = name.id in (*CONSTANTS.values(), "DIMENSION_DESCRIPTIONS")
-                constants |= {name.id: ast.literal_eval(node.value)} if is_wanted else {}
+            if isinstance(node, ast.Assign):
+                target = node.targets[0]
+                if isinstance(target, ast.Name) and target.id in wanted:
+                    constants[target.id] = ast.literal_eval(node.value)
         described = constants.get("DIMENSION_DESCRIPTIONS", {}).items()
         dimensions = {key: {"name": name, "description": description} for key, (name, description) in described}
     except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError) as error:

@@ -25,8 +25,9 @@ def write_random_model(
 ) -> None:
     backend = train_byte_level([*texts, "user", "assistant"], 1000, SPECIAL_TOKENS)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE)
-    half = decoder["hidden_size"] // decoder["num_attention_heads"] // 2
-    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [half // 4, 3 * half // 8, 3 * half // 8]}
+    frequencies = decoder["hidden_size"] // decoder["num_attention_heads"] // 2
+    by_axis = [frequencies // 4, 3 * frequencies // 8, 3 * frequencies // 8]  # time, height, width
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": by_axis}
     text = {
         "vocab_size": len(tokenizer),
         "bos_token_id": None,
@@ -49,14 +50,14 @@ def write_random_model(
 
 
 def write_video(path: Path, frames: Iterable[np.ndarray], rate: int, codec: str = "libx264", **options: str) -> None:
-    """From uint8 RGB frames (height, width, 3)."""
+    """Each frame is (height, width, 3), in uint8 RGB."""
     if codec.startswith("libx264"):
         options = {"mbtree": "0"} | options  # with it, the same small frames now and then give another file
     with av.open(str(path), "w") as container:
         stream: Any = container.add_stream(codec, Fraction(rate), options)
         stream.pix_fmt = {"gif": "rgb8", "libx264rgb": "rgb24"}.get(codec, "yuv420p")
         for number, pixels in enumerate(frames):
-            if not number:
+            if number == 0:
                 stream.height, stream.width = pixels.shape[:2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         container.mux(stream.encode())

@@ -35,26 +35,28 @@ def clips_in_folder(folder: Path, prompt: str | None) -> list[Clip]:
     paths = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in SUFFIXES and path.is_file())
     if not paths:
         raise UserError(f"{folder} holds no {', '.join(SUFFIXES)} file.")
-    notes = {path: path.with_suffix(".txt") for path in paths}
-    if prompt is None and (bare := [str(path) for path in paths if not notes[path].exists()]):
-        raise UserError(
-            list_problems("these clips have no .txt file with their prompt. Write one, or give --prompt:", bare)
-        )
-    return [
-        Clip(path.relative_to(folder).as_posix(), read_text(note).strip() if note.exists() else prompt or "")
-        for path, note in notes.items()
-    ]
+    prompt_files = {path: path.with_suffix(".txt") for path in paths}
+    if prompt is None and (without_prompt := [str(path) for path in paths if not prompt_files[path].exists()]):
+        heading = "these clips have no .txt file with their prompt. Write one, or give --prompt:"
+        raise UserError(list_problems(heading, without_prompt))
+    clips = []
+    for path, prompt_file in prompt_files.items():
+        clip_prompt = read_text(prompt_file).strip() if prompt_file.exists() else prompt
+        clips.append(Clip(path.relative_to(folder).as_posix(), clip_prompt or ""))
+    return clips
 
 
 def clips_in_file(path: Path, prompt: str | None) -> list[Clip]:
-    """Each once, in the file's order."""
-    own = ["prompt"] * (prompt is None)
-    table, clips = read_table(path, ["path", *own], ["path_A", "path_B", *own]), []
+    """Returns each clip once, in the file's order."""
+    prompt_column = ["prompt"] if prompt is None else []
+    table = read_table(path, ["path", *prompt_column], ["path_A", "path_B", *prompt_column])
+    clips = []
     problems = list(table.problems)
     columns = ["path"] if "path" in map(column_key, table.columns) else ["path_A", "path_B"]
     for place, row in zip(table.places, table.rows, strict=True):
+        with_prompt = row | {"prompt": row.get("prompt") or prompt or ""}
         try:
-            clips += [clip_of(row | {"prompt": row.get("prompt") or prompt or ""}, column) for column in columns]
+            clips += [clip_of(with_prompt, column) for column in columns]
         except UserError as error:
             problems.append(f"{place}: {error}")
     if problems:
@@ -78,12 +80,14 @@ def main(cfg: Config, world: World) -> None:
     if (output := cfg.output) is None:
         raise UserError("give --output.")
     require_new(output)
-    is_folder = cfg.data_path.is_dir()
-    clips = (clips_in_folder if is_folder else clips_in_file)(cfg.data_path, cfg.prompt)
-    folders = [cfg.data_path] if is_folder else media_folders(cfg.data_path, cfg.data_dir)
-    write_scores(
-        scorer, clips, folders, world.on_main(lambda: scores_key(scorer, clips, folders, cfg)), output, cfg, world
-    )
+    if cfg.data_path.is_dir():
+        clips = clips_in_folder(cfg.data_path, cfg.prompt)
+        folders = [cfg.data_path]
+    else:
+        clips = clips_in_file(cfg.data_path, cfg.prompt)
+        folders = media_folders(cfg.data_path, cfg.data_dir)
+    key = world.on_main(lambda: scores_key(scorer, clips, folders, cfg))
+    write_scores(scorer, clips, folders, key, output, cfg, world)
     world.on_main(lambda: report(output))
 
 

@@ -55,31 +55,38 @@ class ScoringFlags(ModelChoices):
     """auto: bf16 on an accelerator, fp32 on CPU."""
 
     def open_scorer(self, world: World) -> Scorer:
-        """Also fills in what --mm-data gives. A collective."""
-        choices, constants = [field.name for field in fields(ModelChoices)], None
-        if self.mm_data:
-            asked = Settings.read(self.mm_data).section("inference_param")
-            implied = {name: value for name, value in read_data_json(self.mm_data).items() if name in choices}
-            implied |= {"num_frames": None} if self.fps else {}
-            implied |= {"data_path": asked.file("data_path", None), "data_dir": asked.file("data_folder", None)}
-            implied |= {"output": asked.file("save_path", Path()) / "scores.jsonl"}
-            vars(self).update({name: value for name, value in implied.items() if getattr(self, name) is None})
-            self.raw |= not asked.get("use_norm", bool, False)
-            constants = read_calibration(asked.section("norm_param", is_required=False))
+        """Also fills in the flags that --mm-data gives. Every rank must call this."""
+        choices = [field.name for field in fields(ModelChoices)]
+        calibration = self._apply_mindspeed_file(self.mm_data, choices) if self.mm_data else None
         if self.load is None or self.data_path is None or self.batch_size < 1 or self.num_workers < 0:
             raise UserError("give --load and --data-path, a --batch-size from 1, and --num-workers from 0.")
-        scorer = Scorer(
-            self.load, precision=self.precision, world=world, **{name: getattr(self, name) for name in choices}
-        )
-        scorer.calibration = constants or scorer.calibration
+        chosen = {name: getattr(self, name) for name in choices}
+        scorer = Scorer(self.load, precision=self.precision, world=world, **chosen)
+        scorer.calibration = calibration or scorer.calibration
         if not (self.raw or scorer.can_normalise):
             lacking = ", ".join(name for name in scorer.dimensions if name not in scorer.calibration)
             world.print(f"note: {self.load} has no normalisation constants for {lacking}, so all scores are raw.")
         return scorer
 
+    def _apply_mindspeed_file(self, path: Path, choices: list[str]) -> dict[str, dict[str, float]]:
+        """Fills in unset flags from MindSpeed-MM's data.json, and returns its normalisation constants."""
+        inference = Settings.read(path).section("inference_param")
+        implied = {name: value for name, value in read_data_json(path).items() if name in choices}
+        if self.fps:  # the file's count of frames would override it
+            implied["num_frames"] = None
+        implied["data_path"] = inference.file("data_path", None)
+        implied["data_dir"] = inference.file("data_folder", None)
+        implied["output"] = inference.file("save_path", Path()) / "scores.jsonl"
+        for name, value in implied.items():
+            if getattr(self, name) is None:
+                setattr(self, name, value)
+        if not inference.get("use_norm", bool, False):
+            self.raw = True
+        return read_calibration(inference.section("norm_param", is_required=False))
+
 
 def scores_key(scorer: Scorer, clips: Sequence[Clip], folders: list[Path], cfg: ScoringFlags) -> Any:
-    """All that the scores depend on."""
+    """Everything that the scores depend on. Saved scores are used again only under the same key."""
     files = [file_stamp(find_media(clip.name, folders).absolute()) for clip in clips]
     return [
         scorer.source.fingerprint(),
@@ -96,15 +103,17 @@ def scores_key(scorer: Scorer, clips: Sequence[Clip], folders: list[Path], cfg: 
 def write_scores(
     scorer: Scorer, clips: Sequence[Clip], folders: list[Path], key: Any, output: Path, cfg: ScoringFlags, world: World
 ) -> None:
-    """An unreadable clip's line has null scores and an `error`. A collective."""
-    pieces, size = Pieces(output, key, len(clips), CLIPS_PER_PIECE, world), cfg.batch_size
-    sums_up = len(scorer.dimensions) > 1 and OVERALL not in scorer.dimensions
+    """Writes a line for each clip. An unreadable clip has null scores and an `error`. Every rank must call this."""
+    pieces = Pieces(output, key, len(clips), CLIPS_PER_PIECE, world)
+    has_overall = len(scorer.dimensions) > 1 and OVERALL not in scorer.dimensions
 
     def load(batch: range) -> tuple[dict[int, str | None], Clips]:
-        faults, loaded = dict.fromkeys(batch), []
+        faults: dict[int, str | None] = dict.fromkeys(batch)  # None for a clip that loads
+        loaded = []
         for number in batch:
             try:
-                path, prompt = find_media(clips[number].name, folders), clips[number].prompt
+                path = find_media(clips[number].name, folders)
+                prompt = clips[number].prompt
                 if (tokens := scorer.maker.length(path, prompt)) > cfg.max_length:
                     raise MediaError(f"{path} takes {tokens:,} tokens. Raise --max-length, or give --num-frames.")
                 loaded.append(scorer.maker.load(path, prompt))
@@ -112,21 +121,28 @@ def write_scores(
                 faults[number] = str(error)
         return faults, scorer.maker.pack(loaded)
 
-    batches = [piece[start : start + size] for piece in pieces.mine for start in range(0, len(piece), size)]
-    packed = in_workers(load, batches, cfg.num_workers, pin_memory=world.device.type != "cpu")
+    batches = []
+    for piece in pieces.mine:
+        batches += [piece[start : start + cfg.batch_size] for start in range(0, len(piece), cfg.batch_size)]
+    loaded_batches = in_workers(load, batches, cfg.num_workers, pin_memory=world.device.type != "cpu")
 
     def lines(piece: range) -> Iterator[dict[str, Any]]:
-        for faults, some in islice(packed, math.ceil(len(piece) / size)):
-            scores = iter(scorer.score(some, cfg.raw).tolist())
+        batch_count = math.ceil(len(piece) / cfg.batch_size)
+        for faults, packed in islice(loaded_batches, batch_count):
+            scores = iter(scorer.score(packed, cfg.raw).tolist())  # of the readable clips only
             for number, fault in faults.items():
                 line: dict[str, Any] = {"path": clips[number].name, "prompt": clips[number].prompt}
                 if fault:
                     say(f"Skipping: {fault}")
-                    yield line | dict.fromkeys([*scorer.dimensions, *[OVERALL] * sums_up]) | {"error": fault}
+                    line.update(dict.fromkeys(scorer.dimensions))
+                    if has_overall:
+                        line[OVERALL] = None
+                    line["error"] = fault
                 else:
-                    own = next(scores)
-                    yield (
-                        line | dict(zip(scorer.dimensions, own, strict=True)) | ({OVERALL: sum(own)} if sums_up else {})
-                    )
+                    clip_scores = next(scores)
+                    line.update(zip(scorer.dimensions, clip_scores, strict=True))
+                    if has_overall:
+                        line[OVERALL] = sum(clip_scores)
+                yield line
 
     pieces.write_lines("Scoring", lines)

@@ -72,52 +72,101 @@ class RewardSettings:
 def resolve(
     chosen: Mapping[str, Any], earlier: Mapping[str, Any], found_dimensions: Sequence[str] = ()
 ) -> RewardSettings:
-    """From the flags, the checkpoint's settings (none for a base model), and the training file's dimensions."""
+    """Combines the flags, the checkpoint's settings and the dimensions found in the training file.
+
+    `chosen` holds the flags, and `earlier` the checkpoint's settings, which are empty for a base model.
+    """
     names = [field.name for field in fields(RewardSettings)]
-    chosen, prompts = {name: chosen[name] for name in names if chosen.get(name) is not None}, chosen.get("prompts")
-    for name, least in (("fps", 1e-6), ("num_frames", 2), ("max_frame_pixels", 1), ("min_frame_pixels", 0)):
-        if not least <= chosen.get(name, least) < math.inf:
-            raise UserError(f"{flag_name(name)} must be at least {least}, not {chosen[name]}.")
+    prompts = chosen.get("prompts")
+    chosen = {name: chosen[name] for name in names if chosen.get(name) is not None}
+    _check_frame_flags(chosen)
     if "fps" in chosen:  # or the checkpoint's count of frames would silently win
         chosen.setdefault("num_frames", None)
-    defaults = vars(FrameRule()) | {"reward_token": "special", "prompt_template_type": "detailed_special"}
-    values: dict[str, Any] = (
-        defaults | {"eval_dim": found_dimensions, "native_positions": False} | dict(earlier) | chosen
-    )
+    defaults = {
+        **vars(FrameRule()),
+        "reward_token": "special",
+        "prompt_template_type": "detailed_special",
+        "eval_dim": found_dimensions,
+        "native_positions": False,
+    }
+    values: dict[str, Any] = {**defaults, **earlier, **chosen}
+
     if "min_frame_pixels" not in chosen and values["min_frame_pixels"] > values["max_frame_pixels"]:
         # The original's checkpoints keep their rule, under which only a frame below the maximum is enlarged.
-        is_theirs = earlier and "max_frame_pixels" not in chosen
-        values["min_frame_pixels"] = values["min_frame_pixels"] if is_theirs else values["max_frame_pixels"] // 2
+        keeps_checkpoints_rule = earlier and "max_frame_pixels" not in chosen
+        if not keeps_checkpoints_rule:
+            values["min_frame_pixels"] = values["max_frame_pixels"] // 2
 
     dimensions = values["eval_dim"] = list(values["eval_dim"])
-    if not dimensions or len(set(dimensions)) < len(dimensions) or {"path", "prompt", "error"} & set(dimensions):
-        raise UserError("give a column of A, B and same for each dimension, or name distinct ones with --eval-dim.")
-    is_special = values["reward_token"] == "special"
-    shares_a_row = earlier.get("output_dim") == 1 and is_special
-    values["output_dim"] = chosen.get("output_dim", 1 if shares_a_row else len(dimensions))
-    if values["output_dim"] not in (len(dimensions), 1 if is_special else None):
-        raise UserError(f"--output-dim must be {len(dimensions)}, a row for each dimension; or 1, with reward tokens.")
+    _check_dimensions(dimensions)
+    has_reward_tokens = values["reward_token"] == "special"
+    values["output_dim"] = _head_rows(chosen, earlier, dimensions, has_reward_tokens)
 
     kind = values["prompt_template_type"]
-    is_covered = set(dimensions) <= set(earlier.get("eval_dim", ())) and kind == earlier.get("prompt_template_type")
-    if earlier and "template" not in earlier and prompts is None and kind != "none":
+    is_covered = _checkpoint_covers(earlier, kind, dimensions)
+    if prompts is None:
+        _check_template_is_known(chosen, earlier, kind, is_covered)
+    if "eval_dim" not in chosen and (ignored := [name for name in found_dimensions if name not in dimensions]):
+        notify(f"note: the checkpoint has no dimension {', '.join(ignored)}. To add it, name all with --eval-dim.")
+    keeps_checkpoints_template = "template" in earlier and is_covered and not prompts
+    if "template" not in chosen and not keeps_checkpoints_template:
+        values["template"] = build_template(kind, earlier["eval_dim"] if is_covered else dimensions, prompts)
+
+    tokens = _reward_tokens_in(values["template"], kind, dimensions) if has_reward_tokens else []
+    values["tokens"] = list(dict.fromkeys([*earlier.get("tokens", []), *tokens]))
+    return RewardSettings(**{name: values[name] for name in names})
+
+
+def _check_frame_flags(chosen: Mapping[str, Any]) -> None:
+    for name, least in (("fps", 1e-6), ("num_frames", 2), ("max_frame_pixels", 1), ("min_frame_pixels", 0)):
+        if name in chosen and not least <= chosen[name] < math.inf:
+            raise UserError(f"{flag_name(name)} must be at least {least}, not {chosen[name]}.")
+
+
+def _check_dimensions(dimensions: list[str]) -> None:
+    has_repeats = len(set(dimensions)) < len(dimensions)
+    reserved = {"path", "prompt", "error"} & set(dimensions)  # the other keys in a line of scores
+    if not dimensions or has_repeats or reserved:
+        raise UserError("give a column of A, B and same for each dimension, or name distinct ones with --eval-dim.")
+
+
+def _head_rows(
+    chosen: Mapping[str, Any], earlier: Mapping[str, Any], dimensions: list[str], has_reward_tokens: bool
+) -> int:
+    """The head has a row for each dimension. Reward tokens may share one, since each is read at its own position."""
+    shared_before = has_reward_tokens and earlier.get("output_dim") == 1
+    rows = chosen.get("output_dim", 1 if shared_before else len(dimensions))
+    shares_a_row = has_reward_tokens and rows == 1
+    if rows != len(dimensions) and not shares_a_row:
+        raise UserError(f"--output-dim must be {len(dimensions)}, a row for each dimension; or 1, with reward tokens.")
+    return rows
+
+
+def _checkpoint_covers(earlier: Mapping[str, Any], kind: TemplateType, dimensions: list[str]) -> bool:
+    """Whether the checkpoint was trained with this kind of template, on all of these dimensions."""
+    return set(dimensions) <= set(earlier.get("eval_dim", ())) and kind == earlier.get("prompt_template_type")
+
+
+def _check_template_is_known(
+    chosen: Mapping[str, Any], earlier: Mapping[str, Any], kind: TemplateType, is_covered: bool
+) -> None:
+    """Without --prompts, refuse to put our wording in the place of another that the checkpoint was trained with."""
+    if earlier and "template" not in earlier and kind != "none":
         raise UserError(
             "this checkpoint does not hold the prompt that it was trained with, and another would silently change its "
             "scores. Give --prompts prompt_template.py, from github.com/KwaiVGI/VideoAlign."
         )
-    if "template" in earlier and not (is_covered or prompts or "template" in chosen):
-        ours = build_template(earlier["prompt_template_type"], earlier["eval_dim"], None)
-        if earlier["template"] != ours:
+    if "template" in earlier and not is_covered and "template" not in chosen:
+        our_template = build_template(earlier["prompt_template_type"], earlier["eval_dim"], file=None)
+        if earlier["template"] != our_template:
             raise UserError(
                 "the checkpoint's own prompt does not cover these dimensions or this template. Give --prompts."
             )
-    if ignored := [name for name in found_dimensions if name not in dimensions and "eval_dim" not in chosen]:
-        notify(f"note: the checkpoint has no dimension {', '.join(ignored)}. To add it, name all with --eval-dim.")
-    if "template" not in chosen and (prompts or not is_covered or "template" not in earlier):
-        values["template"] = build_template(kind, earlier["eval_dim"] if is_covered else dimensions, prompts)
-    spelled = REWARD_TOKEN.findall("\n".join(values["template"])) if is_special else []
-    for token in map(reward_token, dimensions if is_special else []):
-        if spelled.count(token) != 1:
+
+
+def _reward_tokens_in(template: list[str], kind: TemplateType, dimensions: list[str]) -> list[str]:
+    tokens = REWARD_TOKEN.findall("\n".join(template))
+    for token in map(reward_token, dimensions):
+        if tokens.count(token) != 1:
             raise UserError(f"the {kind} template must hold {token} once. Or give --reward-token last or mean.")
-    values["tokens"] = list(dict.fromkeys([*earlier.get("tokens", []), *spelled]))
-    return RewardSettings(**{name: values[name] for name in names})
+    return tokens

@@ -28,26 +28,37 @@ TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 
 
 class Source:
-    """Read `weights`. The methods here give the tensors before the embedding table is resized."""
+    """The base model's tensors, with a checkpoint's tensors, its LoRA adapters and the reward head laid over them.
+
+    Load a model from `weights`. `read` and `tensors` show the embedding table before it is resized.
+    A `name` identifies a parameter in the model, and a `key` a tensor in the base model's files.
+    """
 
     def __init__(self, start: StartingPoint, settings: RewardSettings) -> None:
-        self.start, self.settings, self.path, base = start, settings, start.path, start.base
-        self.backbone, self.vocabulary = find_backbone(base), Vocabulary(base.path, settings.tokens)
+        base = start.base
+        self.start = start
+        self.settings = settings
+        self.path = start.path
+        self.backbone = find_backbone(base)
+        self.vocabulary = Vocabulary(base.path, settings.tokens)
         self.key_of = {self.backbone.current_name(key): key for key in base.tensors}
         self.table_name = f"model.{self.backbone.decoder}.embed_tokens.weight"
         if self.table_name not in self.key_of:
             raise UserError(f"the weights in {base.path} do not fit its config: {self.table_name} is missing.")
-        self.table, text_sizes = self.key_of[self.table_name], self.backbone.sizes.text_config
+        self.table = self.key_of[self.table_name]
+        text_sizes = self.backbone.sizes.text_config
 
-        self.replaced: dict[str, Tensor] = {}
+        self.replaced: dict[str, Tensor] = {}  # by key: what is read instead of the base model's tensor
         self.adapters: dict[str, dict[str, Tensor]] = {}  # by module: A and B
         self.merges_adapters = True  # until a model takes them over
         self._lay_over_the_base()
         self.replaced[HEAD] = self._head(text_sizes.hidden_size)
         self.tensors: dict[str, TensorSpec] = dict(base.tensors)
-        self.tensors |= {key: TensorSpec(TYPE_NAMES[one.dtype], tuple(one.shape)) for key, one in self.replaced.items()}
+        for key, tensor in self.replaced.items():
+            self.tensors[key] = TensorSpec(TYPE_NAMES[tensor.dtype], tuple(tensor.shape))
 
-        rows, size = self.tensors[self.table].shape[0], self.vocabulary.size
+        rows = self.tensors[self.table].shape[0]
+        size = self.vocabulary.size
         self.token_ids = [self.vocabulary.id_of(token) for token in settings.tokens]
         new_ids = [id_ for id_ in self.token_ids if id_ >= rows]  # the others start from Qwen's spare rows
         if rows + len(new_ids) < size or (start.settings.get("tokens") and rows + len(new_ids) != size):
@@ -62,32 +73,43 @@ class Source:
 
     @property
     def nbytes(self) -> int:
-        """Of the export, at most."""
+        """An upper bound on the export's size."""
         return sum(4 * math.prod(spec.shape) for spec in self.tensors.values())
 
     def read(self, key: str, start: int = 0, stop: int | None = None) -> Tensor:
         rows = self.replaced[key][start:stop] if key in self.replaced else self.start.base.read(key, start, stop)
         module = self.backbone.current_name(key).removesuffix(".weight")
-        if module in self.adapters and (sign := self.merges_adapters - bool(self.start.merged_adapters)):
-            down, up = (self.adapters[module][side].float() for side in "AB")
-            return rows.float() + sign * self.start.lora_scale * up[start:stop] @ down
-        return rows
+        is_merged = bool(self.start.merged_adapters)
+        if module not in self.adapters or is_merged == self.merges_adapters:
+            return rows
+        # Merge the adapter into the weights, or take it out again so that the model can apply it separately.
+        sign = 1 if self.merges_adapters else -1
+        down = self.adapters[module]["A"].float()  # (rank, inputs)
+        up = self.adapters[module]["B"].float()  # (outputs, rank)
+        return rows.float() + sign * self.start.lora_scale * up[start:stop] @ down
 
     def stored_as(self, name: str, shape: Size) -> Stored:
-        return Stored([self.table + CHOSEN if name.startswith(NEW_ROWS) else self.key_of.get(name, name)])
+        if name.startswith(NEW_ROWS):
+            return Stored([self.table + CHOSEN])
+        return Stored([self.key_of.get(name, name)])
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.start.base.fingerprint().encode())
         for key, tensor in sorted(self.start.tensors.items()):
-            digest.update(key.encode() + tensor.flatten()[tensor.numel() // 2 :][:1024].float().numpy().tobytes())
+            middle = tensor.numel() // 2
+            excerpt = tensor.flatten()[middle : middle + 1024]
+            digest.update(key.encode() + excerpt.float().numpy().tobytes())
         return digest.hexdigest()
 
     def _lay_over_the_base(self) -> None:
-        problems, seen = [], {LANGUAGE_HEAD}
+        """Sorts the checkpoint's tensors into `adapters` and `replaced`, and checks that they fit the base model."""
+        problems = []
+        seen = {LANGUAGE_HEAD}
         for their_key, tensor in (self.start.tensors | self.start.merged_adapters).items():
             name = self.backbone.current_name(their_key.replace(".base_layer.", "."))
             if (lora := LORA_KEY.fullmatch(name)) and f"{lora[1]}.weight" in self.key_of:
-                self.adapters.setdefault(lora[1], {})[lora[2]] = tensor
+                module, side = lora.groups()
+                self.adapters.setdefault(module, {})[side] = tensor
             elif name not in (LANGUAGE_HEAD, HEAD, *self.key_of) or tensor.dtype not in TYPE_NAMES:
                 problems.append(f"{their_key} has no place in the model")
             elif name != LANGUAGE_HEAD:
@@ -96,23 +118,26 @@ class Source:
         rank = self.start.lora.get("lora_rank")
         for module, sides in self.adapters.items():
             outputs, inputs = self.start.base.tensors[self.key_of[f"{module}.weight"]].shape[:2]
-            if {side: tuple(one.shape) for side, one in sides.items()} != {"A": (rank, inputs), "B": (outputs, rank)}:
+            shapes = {side: tuple(matrix.shape) for side, matrix in sides.items()}
+            if shapes != {"A": (rank, inputs), "B": (outputs, rank)}:
                 problems.append(f"{module} lacks an A and a B of rank {rank}")
         if self.start.tensors:
-            needed = [
-                HEAD,
-                *(self.key_of if self.start.is_complete else [self.table_name] * bool(self.start.settings["tokens"])),
-            ]
+            needed = [HEAD]
+            if self.start.is_complete:
+                needed.extend(self.key_of)
+            elif self.start.settings["tokens"]:
+                needed.append(self.table_name)
             problems += [f"{name} is missing" for name in needed if name not in seen]
         if problems:
             raise UserError(list_problems(f"{self.path} does not fit the base model {self.start.base.path}:", problems))
 
     def _head(self, width: int) -> Tensor:
-        """Each dimension keeps its own row, in whatever order they are now. A new one starts at zero."""
+        """The head's starting weights. A dimension keeps its row in any new order, and a new one starts at zero."""
         settings, earlier = self.settings, self.start.settings
         if HEAD not in self.replaced and HEAD not in self.start.base.tensors:
             return torch.zeros(settings.output_dim, width)
-        head, names = self.read(HEAD).float(), earlier.get("eval_dim", settings.eval_dim)
+        head = self.read(HEAD).float()  # (rows, width)
+        names = earlier.get("eval_dim", settings.eval_dim)
         if len(head) == 1 and (len(names) > 1 or settings.output_dim == 1):
             return head.expand(settings.output_dim, -1)
         # The original reads row i at the i-th token, and fits it to the i-th of its dimensions.
@@ -129,7 +154,7 @@ class Source:
         """The mean of the rows that spell the token, unless this table has a row for it already."""
         has_row = id_ < self.tensors[key].shape[0]
         ids = [id_] if has_row else self.vocabulary.fill(["", self.vocabulary.decode([id_])])
-        return torch.cat([self.read(key, n, n + 1) for n in ids]).float().mean(0)
+        return torch.cat([self.read(key, row, row + 1) for row in ids]).float().mean(0)
 
 
 def export_reward_model(
@@ -141,7 +166,7 @@ def export_reward_model(
     calibration: dict[str, dict[str, float]],
     folder: Path,
 ) -> None:
-    """The backbone's hub layout, with the head among its weights. `model` itself needs no weights.
+    """Writes the backbone's hub layout, with the head among its weights. `model` itself needs no weights.
 
     What trained is float32: at this recipe's rates, bf16 would round much of the update away.
     """

@@ -71,30 +71,44 @@ def _has_one_of(headers: Sequence[Sequence[str]], cells: Sequence[str]) -> bool:
 
 def _from_json(path: Path) -> Table:
     records = read_records(path, as_object)
-    columns = {column_key(key): key for _, value in records for key in value}
-    rows = [{column_key(key): "" if cell is None else str(cell) for key, cell in one.items()} for _, one in records]
-    return Table(list(columns.values()), [place for place, _ in records], rows, [])
+    columns = {}  # each one's spelling, by `column_key`
+    rows = []
+    for _, record in records:
+        row = {}
+        for name, cell in record.items():
+            key = column_key(name)
+            columns[key] = name
+            row[key] = "" if cell is None else str(cell)
+        rows.append(row)
+    return Table(list(columns.values()), [place for place, _ in records], rows, problems=[])
+
+
+def _find_header(lines: list[str], headers: Sequence[Sequence[str]]) -> tuple[int, str]:
+    """Returns the header's line number, from 0, and the delimiter. Spreadsheets may put titles above the header."""
+    for number, line in enumerate(lines[:LINES_ABOVE_THE_HEADER]):
+        unquoted = line[: 10**5].replace('"', "")
+        for delimiter in DELIMITERS:
+            if _has_one_of(headers, unquoted.split(delimiter)):
+                return number, delimiter
+    # No line has the columns. A good guess lets the error name those that the file has.
+    first_lines = "".join(lines[:5])
+    return 0, max(DELIMITERS, key=first_lines.count)
 
 
 def _from_csv(path: Path, lines: list[str], headers: Sequence[Sequence[str]]) -> Table:
     csv.field_size_limit(MOST_TEXT_CHARACTERS)
-    candidates = [(n, delimiter) for n in range(min(len(lines), LINES_ABOVE_THE_HEADER)) for delimiter in DELIMITERS]
-    header_line, delimiter = next(
-        (
-            one
-            for one in candidates
-            if _has_one_of(headers, re.split(re.escape(one[1]), lines[one[0]][: 10**5].replace('"', "")))
-        ),
-        (0, max(DELIMITERS, key="".join(lines[:5]).count)),
-    )
+    header_line, delimiter = _find_header(lines, headers)
     is_spaced = f"{delimiter} " in "".join(lines[header_line : header_line + 1])
     reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-    places, rows, problems, line = [], [], [], header_line + 1
+    places, rows, problems = [], [], []
+    line = header_line + 1  # where the next row starts, from 1; a quoted cell can span lines
     try:
         columns = [name.strip() for name in next(reader, [])]
-        keys, line = [column_key(name) for name in columns], header_line + reader.line_num + 1
+        keys = [column_key(name) for name in columns]
+        line = header_line + reader.line_num + 1
         for cells in reader:
-            place, line = f"{path}, line {line}", header_line + reader.line_num + 1
+            place = f"{path}, line {line}"
+            line = header_line + reader.line_num + 1
             if not any(cell.strip() for cell in cells) or [column_key(cell) for cell in cells[:2]] == keys[:2]:
                 continue  # files joined by `cat` repeat their header
             if any(cell.strip() for cell in cells[len(keys) :]):

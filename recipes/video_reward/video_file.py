@@ -19,7 +19,7 @@ Shrink = Callable[[np.ndarray], np.ndarray]
 
 
 class Video(NamedTuple):
-    """From the file's packets, none of which is decoded. Headers often lack the count, or have it wrong."""
+    """What a file's packets tell without being decoded. Headers often lack the frame count, or have it wrong."""
 
     path: Path
     frames: int
@@ -27,46 +27,64 @@ class Video(NamedTuple):
     height: int  # before any rotation
     width: int
     times: list[int | None]  # of each packet, in the file's order; None where it is not shown
-    keyframes: list[int]
+    keyframes: list[int]  # as indices into `times`; empty if frames can only be found by counting
 
 
 def probe(path: Path) -> Video:
     with _opened(path) as (container, stream):
         times: list[int | None] = []
-        keyframes, count, end = [], 0, 0.0
-        for packet in (packet for packet in container.demux() if packet.size):
-            end = max(end, float(((packet.pts or 0) + (packet.duration or 0)) * (packet.time_base or 0)))
+        keyframes = []
+        count = 0  # of the frames that are shown
+        end = 0.0  # of the last packet of any stream, in seconds
+        for packet in container.demux():
+            if not packet.size:
+                continue
+            end_in_ticks = (packet.pts or 0) + (packet.duration or 0)
+            end = max(end, float(end_in_ticks * (packet.time_base or 0)))
             if packet.stream.index != stream.index:
                 continue
             number = len(times)
-            if packet.is_corrupt or number > MOST_FRAMES:
-                raise ValueError(
-                    "it is truncated or damaged" if packet.is_corrupt else f"it has over {MOST_FRAMES:,} frames"
-                )
-            count += not packet.is_discard  # a phone trims a clip by an edit list, and keeps the packets
-            times.append(None if packet.is_discard else packet.pts)
-            keyframes += [number] * packet.is_keyframe
-        kind, seconds = container.format.name, (container.duration or 0) / av.time_base
-        if "mp4" in kind and stream.index_entries and len(times) < len(stream.index_entries):
-            raise ValueError("it is truncated")
-        if not count or ("matroska" in kind and end < 0.9 * seconds - 0.5):
-            raise ValueError("it is truncated")
-        if kind == "gif" and not path.read_bytes().rstrip(b"\0\r\n ").endswith(b"\0;"):  # the format's trailer
+            if packet.is_corrupt:
+                raise ValueError("it is truncated or damaged")
+            if number > MOST_FRAMES:
+                raise ValueError(f"it has over {MOST_FRAMES:,} frames")
+            if packet.is_discard:  # a phone trims a clip by an edit list, and keeps the packets
+                times.append(None)
+            else:
+                times.append(packet.pts)
+                count += 1
+            if packet.is_keyframe:
+                keyframes.append(number)
+        if not count or _is_truncated(path, container, stream, packets=len(times), end=end):
             raise ValueError("it is truncated")
         if not 0 < stream.height * stream.width <= MOST_PIXELS:
             raise ValueError(
                 f"its frames are {stream.width} x {stream.height}, and the limit is {MOST_PIXELS:,} pixels"
             )
 
+        kind = container.format.name
         shown = sorted({time for time in times if time is not None})
         rate = float(stream.average_rate or stream.guessed_rate or 25)
         if len(shown) == count > 1:
             # webm and GIF state a nominal rate. The last frame's duration is unknown, hence the allowance.
             measured = (count - 1) / float((shown[-1] - shown[0]) * stream.time_base)
-            rate = rate if "mp4" in kind or abs(rate / measured - 1) < 0.02 else measured
+            trusts_stated_rate = "mp4" in kind or abs(rate / measured - 1) < 0.02
+            if not trusts_stated_rate:
+                rate = measured
         if len(shown) != count or stream.codec_context.name in DRAWN_OVER_EACH_OTHER or "avi" in kind:
             keyframes = []  # times cannot be trusted to find a frame
         return Video(path, count, rate, stream.height, stream.width, times, keyframes)
+
+
+def _is_truncated(path: Path, container: Any, stream: Any, packets: int, end: float) -> bool:
+    """Whether the file holds less than its format promises. Its packets stop at `end` seconds."""
+    kind = container.format.name
+    stated_seconds = (container.duration or 0) / av.time_base
+    if "mp4" in kind and stream.index_entries and packets < len(stream.index_entries):
+        return True
+    if "matroska" in kind and end < 0.9 * stated_seconds - 0.5:
+        return True
+    return kind == "gif" and not path.read_bytes().rstrip(b"\0\r\n ").endswith(b"\0;")  # the format's trailer
 
 
 def read_frames(video: Video, indices: Sequence[int], shrink: Shrink = lambda pixels: pixels) -> np.ndarray:
@@ -79,11 +97,13 @@ def read_frames(video: Video, indices: Sequence[int], shrink: Shrink = lambda pi
 
 
 def _by_time(video: Video, wanted: list[int], shrink: Shrink) -> dict[int, np.ndarray]:
-    """Only from a keyframe to the last wanted frame that follows it, and there only frames that others refer to."""
+    """Decodes only from a keyframe to the last wanted frame after it, and skips frames that no other refers to."""
     shown = sorted((time, number) for number, time in enumerate(video.times) if time is not None)
-    index_at = {shown[index][0]: index for index in wanted}
-    needed: set[int] = set()
-    for time, number in (shown[index] for index in wanted):
+    index_at: dict[int, int] = {}  # each wanted frame's index, by its time
+    needed: set[int] = set()  # the numbers of the packets to decode
+    for index in wanted:
+        time, number = shown[index]
+        index_at[time] = index
         # In an open group of pictures, frames that are shown before their keyframe need the one before.
         start = max((key for key in video.keyframes if key <= number and (video.times[key] or 0) <= time), default=0)
         needed.update(range(start, number + 1))
@@ -95,18 +115,20 @@ def _by_time(video: Video, wanted: list[int], shrink: Shrink) -> dict[int, np.nd
             if number in needed:
                 decoder.skip_frame = "DEFAULT" if packet.pts in index_at or decoder.name != "h264" else "NONREF"
                 frames = decoder.decode(packet)
-                if number + 1 not in needed:
+                if number + 1 not in needed:  # drain the decoder before jumping to the next keyframe
                     frames += decoder.decode(None)
                     decoder.flush_buffers()
-                found |= {
-                    index_at[frame.pts]: shrink(_pixels(frame, video)) for frame in frames if frame.pts in index_at
-                }
+                for frame in frames:
+                    if frame.pts in index_at:
+                        found[index_at[frame.pts]] = shrink(_pixels(frame, video))
     return found
 
 
 def _by_counting(video: Video, wanted: list[int], shrink: Shrink) -> dict[int, np.ndarray]:
+    """Decodes every frame up to the last wanted one. If the final few are missing, the last that decodes stands in."""
     with _opened(video.path) as (container, stream):
-        found, number, frame = {}, -1, None
+        found = {}
+        number, frame = -1, None
         for number, frame in zip(range(wanted[-1] + 1), container.decode(stream), strict=False):
             if number in wanted:
                 found[number] = shrink(_pixels(frame, video))
@@ -124,8 +146,16 @@ def _pixels(frame: Any, video: Video) -> np.ndarray:
         return pixels
     # (x, y) is shown at (a x + c y, b x + d y). An angle alone could not tell a mirror from a half turn.
     a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
-    pixels, across, down = (pixels, a, d) if abs(a) >= abs(b) else (pixels.swapaxes(0, 1), c, b)
-    return pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
+    if abs(a) >= abs(b):
+        across, down = a, d
+    else:  # a quarter turn
+        pixels = pixels.swapaxes(0, 1)
+        across, down = c, b
+    if down < 0:
+        pixels = pixels[::-1]
+    if across < 0:
+        pixels = pixels[:, ::-1]
+    return pixels
 
 
 def _packets(container: Any, stream: Any) -> Iterator[Any]:
