@@ -13,7 +13,8 @@ import numpy as np
 
 from common.errors import MediaError
 
-RATE, RATES = 16000, range(1000, 10**6 + 1)
+RATE = 16000  # what the model takes, in Hz
+RATES = range(1000, 10**6 + 1)  # what a file may have
 LONGEST_DECODED_SECONDS = 60  # well past what the model takes; the rest is not read
 
 
@@ -26,7 +27,7 @@ Audio = Path | bytes | Samples
 
 
 def stated_length(audio: Audio) -> int | None:
-    """In samples at 16 kHz, by the file's header, which for compressed formats may be a little off."""
+    """The number of samples at 16 kHz by the file's header, which for compressed formats may be a little off."""
     if isinstance(audio, Samples):
         return None
     with _opened(audio, header_only=True) as (_, stream, _):
@@ -34,37 +35,51 @@ def stated_length(audio: Audio) -> int | None:
 
 
 def read_audio(audio: Audio) -> np.ndarray:
-    """(samples,), in float32."""
+    """Returns the first channel at 16 kHz: (samples,), in float32."""
     if isinstance(audio, Samples):
-        try:
-            values, rate = np.atleast_2d(np.asarray(audio.values, np.float32)), audio.rate
-        except (TypeError, ValueError):
-            raise MediaError("its `array` is not a list of numbers.") from None
-        if np.abs(values).max(initial=0) > 100:
-            raise MediaError("its `array` holds whole-number PCM. Scale it to floats from -1 to 1.")
-        values = values[0] if len(values) <= values.shape[1] else values[:, 0]
+        values, rate = _first_channel(audio.values), audio.rate
     else:
         values, rate = _decode(audio)
     if not np.isfinite(values).all():
         raise MediaError(f"{_name(audio)} holds samples that are not finite.")
     if rate == RATE or not len(values):
         return values
-    frame = av.AudioFrame.from_ndarray(np.pad(values, (0, rate // 100))[None], format="fltp", layout="mono")
-    frame.sample_rate, resampler = rate, av.AudioResampler("fltp", "mono", RATE)
-    frames = [*resampler.resample(frame), *resampler.resample(None)]
-    return np.concatenate([one.to_ndarray()[0] for one in frames])[: math.ceil(len(values) * RATE / rate)]
+    return _resample(values, rate)
+
+
+def _first_channel(array: Any) -> np.ndarray:
+    try:
+        values = np.atleast_2d(np.asarray(array, np.float32))
+    except (TypeError, ValueError):
+        raise MediaError("its `array` is not a list of numbers.") from None
+    if np.abs(values).max(initial=0) > 100:
+        raise MediaError("its `array` holds whole-number PCM. Scale it to floats from -1 to 1.")
+    has_channels_first = len(values) <= values.shape[1]
+    return values[0] if has_channels_first else values[:, 0]
+
+
+def _resample(values: np.ndarray, rate: int) -> np.ndarray:
+    padded = np.pad(values, (0, rate // 100))  # 10 ms of silence, which is cut off again below
+    frame = av.AudioFrame.from_ndarray(padded[None], format="fltp", layout="mono")
+    frame.sample_rate = rate
+    resampler = av.AudioResampler("fltp", "mono", RATE)
+    pieces = [*resampler.resample(frame), *resampler.resample(None)]  # None flushes the resampler
+    resampled = np.concatenate([piece.to_ndarray()[0] for piece in pieces])
+    return resampled[: math.ceil(len(values) * RATE / rate)]
 
 
 def _decode(audio: Path | bytes) -> tuple[np.ndarray, int]:
-    with _opened(audio) as (container, stream, is_cut):
-        if is_cut:
+    with _opened(audio) as (container, stream, is_truncated):
+        if is_truncated:
             raise ValueError("it is truncated")
         if stream.rate not in RATES:
             raise ValueError(f"its rate is {stream.rate:,} Hz, and the limits are {RATES[0]:,} to {RATES[-1]:,}")
-        to_floats, pieces, count = av.AudioResampler("fltp"), [np.zeros(0, np.float32)], 0
-        for frame in (one for decoded in _frames(container, stream) for one in to_floats.resample(decoded)):
-            pieces.append(frame.to_ndarray()[0])
-            if (count := count + frame.samples) > LONGEST_DECODED_SECONDS * stream.rate:
+        pieces = [np.zeros(0, np.float32)]
+        count = 0
+        for frame in _float_frames(container, stream):
+            pieces.append(frame.to_ndarray()[0])  # the first channel
+            count += frame.samples
+            if count > LONGEST_DECODED_SECONDS * stream.rate:
                 break
         seconds = min(float((stream.duration or 0) * stream.time_base), LONGEST_DECODED_SECONDS)
         if container.format.name == "flac" and count < 0.99 * seconds * stream.rate:
@@ -72,24 +87,35 @@ def _decode(audio: Path | bytes) -> tuple[np.ndarray, int]:
         return np.concatenate(pieces), stream.rate
 
 
+def _float_frames(container: Any, stream: Any) -> Iterator[Any]:
+    to_floats = av.AudioResampler("fltp")
+    for frame in _frames(container, stream):
+        yield from to_floats.resample(frame)
+
+
 def _frames(container: Any, stream: Any) -> Iterator[Any]:
-    """In an mp3, a tag or the seam of two joined files looks like a bad packet."""
-    allowed = 3 * (container.format.name == "mp3")
+    # In an mp3, a tag or the seam of two joined files looks like a bad packet.
+    bad_packets_allowed = 3 if container.format.name == "mp3" else 0
     for packet in container.demux(stream):
         try:
             yield from packet.decode()
         except av.InvalidDataError:
-            if (allowed := allowed - 1) < 0:
+            bad_packets_allowed -= 1
+            if bad_packets_allowed < 0:
                 raise
 
 
 @contextmanager
 def _opened(audio: Path | bytes, header_only: bool = False) -> Iterator[tuple[Any, Any, bool]]:
-    """Also whether the file ends before its header says, which FFmpeg passes over in silence."""
+    """Yields the container, its audio stream, and whether the file is shorter than its header says.
+
+    FFmpeg itself does not report such a truncated file.
+    """
     size = None
     try:
         with audio.open("rb") if isinstance(audio, Path) else io.BytesIO(audio) as file:
-            header, size = file.read(4096), file.seek(0, io.SEEK_END)
+            header = file.read(4096)
+            size = file.seek(0, io.SEEK_END)
             file.seek(0)
             options = {"protocol_whitelist": "none"}  # a playlist can name other sources
             if header_only and header.startswith(b"RIFF"):  # FFmpeg would search the samples for a hidden codec
@@ -106,7 +132,7 @@ def _opened(audio: Path | bytes, header_only: bool = False) -> Iterator[tuple[An
 
 
 def _stated_size(header: bytes) -> int:
-    """Of a wav file, or an mp3 with a Xing header; else 0."""
+    """The size in bytes that a wav file's header or an mp3's Xing header states. It is 0 for other files."""
     if header.startswith(b"RIFF"):
         stated = int.from_bytes(header[4:8], "little")
         return stated if stated < 2**31 - 2**16 else 0  # a file written to a pipe states a huge size

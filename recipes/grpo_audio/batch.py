@@ -94,10 +94,11 @@ def pack(families: Sequence[PromptWithCompletions], audio_id: int, mel_bins: int
                 rows.append(TokenRow(completion.ids[:-1], first_position=len(prompt.ids)))
                 keys.append([*prompt_positions, *own_positions])
 
-    packed, audio = pack_rows(rows), _pack_audio([one.prompt for one in families], mel_bins)
-    completions = [completion for one in families for completion in one.continuations]
+    packed = pack_rows(rows)
+    audio = _pack_audio([example.prompt for example in families], mel_bins)
+    completions = [completion for example in families for completion in example.continuations]
     has_only_prompts = families and not completions
-    tokens_by_prompt = [one.tokens for one in families] or [FILLER_LENGTH]
+    tokens_by_prompt = [example.tokens for example in families] or [FILLER_LENGTH]
     targets_by_completion = _integers([len(completion.ids) for completion in completions])
 
     def for_each_target(values: list[float]) -> Tensor:
@@ -127,8 +128,8 @@ def pack(families: Sequence[PromptWithCompletions], audio_id: int, mel_bins: int
 def _pack_audio(prompts: Sequence[Prompt], mel_bins: int) -> _PackedAudio:
     features = [prompt.features for prompt in prompts] or [torch.zeros(mel_bins, BLANK_FRAMES)]
     frame_counts = [prompt.frames for prompt in prompts] or [BLANK_FRAMES]
-    longest = max(one.size(1) for one in features)
-    padded = torch.stack([F.pad(one, (0, longest - one.size(1))) for one in features])
+    longest = max(clip.size(1) for clip in features)
+    padded = torch.stack([F.pad(clip, (0, longest - clip.size(1))) for clip in features])
 
     lengths = [math.ceil(frames / 2) for frames in frame_counts]  # the second convolution has a stride of 2
     boundaries = sample_boundaries(lengths)
@@ -160,17 +161,18 @@ def plan_batches(
 ) -> list[Batch]:
     """This rank's passes. Every rank must call this, and all get equally many clean and perturbed ones."""
     parts: dict[bool, list[PromptWithCompletions]] = {False: [], True: []}
-    for one in families:
-        is_perturbed = perturbs and one.prompt.question.kind == "safety"
+    for example in families:
+        is_perturbed = perturbs and example.prompt.question.kind == "safety"
         # A perturbed completion has its own noise, so it cannot share its prompt.
-        parts[is_perturbed] += _split_to_fit(one, 0 if is_perturbed else cfg.micro_batch_tokens)
+        parts[is_perturbed] += _split_to_fit(example, 0 if is_perturbed else cfg.micro_batch_tokens)
 
     batches = []
-    for is_perturbed, alike in parts.items():
+    for is_perturbed, examples in parts.items():
         passes = []
-        if alike:
-            plan = plan_passes([one.tokens for one in alike], 1, cfg.micro_batch_tokens, cfg.micro_batch_size)
-            passes = [[alike[index] for index in indices] for (indices,) in plan]
+        if examples:
+            lengths = [example.tokens for example in examples]
+            for (indices,) in plan_passes(lengths, 1, cfg.micro_batch_tokens, cfg.micro_batch_size):
+                passes.append([examples[index] for index in indices])
         fillers = max(world.gather(len(passes))) - len(passes)
         for one_pass in passes + [[]] * fillers:
             batches.append(pack(one_pass, audio_id, mel_bins)._replace(is_perturbed=is_perturbed))

@@ -1,4 +1,7 @@
-"""Groups of completions: their file in the run folder, their statistics, and replaying such a file."""
+"""Groups of completions: their file in the run folder, their statistics, and replaying such a file.
+
+A group is one prompt with the completions that were sampled for it in one step.
+"""
 
 import json
 from contextlib import suppress
@@ -17,7 +20,7 @@ from recipes.grpo_audio.prompts import Prompt
 from recipes.grpo_audio.rewards import Rewards
 
 FILE = "completions.jsonl"
-FLAT_GROUPS_TO_WARN = 10  # in a row, each with equal rewards
+FLAT_GROUPS_TO_WARN = 10  # in a row; a group is flat if all its completions have the same reward
 
 
 @dataclass
@@ -38,62 +41,67 @@ class CompletionLog:
     """Rank 0 writes. Lines of the steps still to do, left by a job that was killed, are dropped."""
 
     def __init__(self, folder: Path, first_step: int, stop_ids: set[int], rewards: Rewards, world: World) -> None:
-        self.path, self.stop_ids, self.rewards, self.world = folder / FILE, stop_ids, rewards, world
-        self.flat_groups, self.has_warned = 0, False
+        self.path = folder / FILE
+        self.stop_ids = stop_ids
+        self.rewards = rewards
+        self.world = world
+        self.flat_groups = 0
+        self.has_warned = False
         if world.is_main and self.path.exists():
             with self.path.open("r+b") as file:
-                file.truncate(sum(map(len, takewhile(lambda line: _step_of(line) < first_step, file))))
+                earlier_lines = takewhile(lambda line: _step_of(line) < first_step, file)
+                file.truncate(sum(len(line) for line in earlier_lines))
 
     def add(self, step: int, groups: list[Group]) -> dict[str, float]:
-        """Returns the step's statistics, over all ranks. A collective."""
-        mine = [
-            {
-                "step": step,
-                "source": group.prompt.source,
-                "row": group.prompt.row,
-                "completions": [
-                    {"ids": ids, "text": text, "rewards": rewards, "reward": total}
-                    for ids, text, rewards, total in zip(
-                        group.completions, group.texts, group.rewards, group.totals, strict=True
-                    )
-                ],
-            }
-            for group in groups
-        ]
-        lines: list[Any] = sorted(
-            (line for share in self.world.gather(mine) for line in share),
-            key=lambda line: (line["source"], line["row"]),
-        )
+        """Logs the groups, and returns the step's statistics over all ranks. Every rank must call this."""
+        lines = []
+        for lines_of_rank in self.world.gather([_as_line(step, group) for group in groups]):
+            lines += lines_of_rank
+        lines.sort(key=lambda line: (line["source"], line["row"]))
         if self.world.is_main:
             append_json_lines(self.path, lines)
             flush_to_disk(self.path)  # a resumed run counts on these lines
         if not lines:
             return {}
-        completions = [one for line in lines for one in line["completions"]]
-        spreads = [stdev(one["reward"] for one in line["completions"]) for line in lines]
-        self.flat_groups = 0 if any(spreads) else self.flat_groups + len(spreads)
+
+        completions = []
+        group_stds = []
+        for line in lines:
+            completions += line["completions"]
+            group_stds.append(stdev(completion["reward"] for completion in line["completions"]))
+        self._warn_of_flat_groups(group_stds)
+
+        metrics = {"reward": fmean(completion["reward"] for completion in completions)}
+        for name, (_, weight) in self.rewards.items():
+            metrics[f"reward/{name}"] = weight * fmean(completion["rewards"][name] for completion in completions)
+        metrics["reward_std"] = fmean(group_stds)
+        metrics["equal_groups"] = fmean(std == 0 for std in group_stds)
+        metrics["completion_length"] = fmean(len(completion["ids"]) for completion in completions)
+        metrics["unfinished"] = fmean(completion["ids"][-1] not in self.stop_ids for completion in completions)
+        return metrics
+
+    def _warn_of_flat_groups(self, group_stds: list[float]) -> None:
+        self.flat_groups = 0 if any(group_stds) else self.flat_groups + len(group_stds)
         if self.flat_groups >= FLAT_GROUPS_TO_WARN and not self.has_warned:
             self.has_warned = True
             self.world.print(
                 f"warning: in each of the last {self.flat_groups} groups all completions had the same reward, which "
                 f"teaches nothing. If that reward is low, read {self.path}, and check --reward-format."
             )
-        return {
-            "reward": fmean(one["reward"] for one in completions),
-            **{
-                f"reward/{name}": weight * fmean(one["rewards"][name] for one in completions)
-                for name, (_, weight) in self.rewards.items()
-            },
-            "reward_std": fmean(spreads),
-            "equal_groups": fmean(spread == 0 for spread in spreads),
-            "completion_length": fmean(len(one["ids"]) for one in completions),
-            "unfinished": fmean(one["ids"][-1] not in self.stop_ids for one in completions),
-        }
+
+
+def _as_line(step: int, group: Group) -> dict[str, Any]:
+    completions = []
+    for ids, text, rewards, total in zip(group.completions, group.texts, group.rewards, group.totals, strict=True):
+        completions.append({"ids": ids, "text": text, "rewards": rewards, "reward": total})
+    return {"step": step, "source": group.prompt.source, "row": group.prompt.row, "completions": completions}
 
 
 def _step_of(line: bytes) -> float:
-    with suppress(ValueError):
-        return json.loads(line)["step"] if line.endswith(b"\n") else float("inf")
+    """A line that was only partly written counts as later than every step, so that it is dropped."""
+    if line.endswith(b"\n"):
+        with suppress(ValueError):
+            return json.loads(line)["step"]
     return float("inf")
 
 
@@ -111,19 +119,22 @@ class Replay:
         return [self._groups[step, prompt.source, prompt.row] for prompt in prompts]
 
     def steps_within(self, steps: range) -> range:
-        """From the run's next step to the first that the file lacks."""
+        """The steps from the run's next one up to the first that the file lacks."""
         if steps and steps.start not in self.samples:
             raise UserError(
                 f"{self.path} has no group for step {steps.start}, the run's next. To replay a later step, "
                 "give --resume-from with the checkpoint before it."
             )
-        return steps[: sum(1 for _ in takewhile(self.samples.__contains__, steps))]
+        for count, step in enumerate(steps):
+            if step not in self.samples:
+                return steps[:count]
+        return steps
 
     def _add(self, line: Any) -> None:
         vocabulary, audio_id = self.data.maker.vocabulary, self.data.maker.audio_id
         try:
             step, source, row = int(line["step"]), str(line["source"]), int(line["row"])
-            completions = [[int(id_) for id_ in one["ids"]] for one in line["completions"]]
+            completions = [list(map(int, completion["ids"])) for completion in line["completions"]]
         except (KeyError, TypeError, ValueError):
             raise UserError("it needs `step`, `source`, `row`, and `completions` that each have `ids`.") from None
         if (source, row) not in self._sample_of:
@@ -132,8 +143,15 @@ class Replay:
             raise UserError("the step has a group for that row already.")
         if len(completions) < 2 or not all(completions):
             raise UserError("a group needs two completions or more, none of them empty.")
-        if not all(0 <= id_ < vocabulary.size and id_ != audio_id for ids in completions for id_ in ids):
-            raise UserError("an id is the audio placeholder's, or is not in the vocabulary.")
-        ends = [next((n for n, id_ in enumerate(ids, 1) if id_ in vocabulary.stop_ids), None) for ids in completions]
-        self._groups[step, source, row] = [ids[:end] for ids, end in zip(completions, ends, strict=True)]
+        for ids in completions:
+            if not all(0 <= id_ < vocabulary.size and id_ != audio_id for id_ in ids):
+                raise UserError("an id is the audio placeholder's, or is not in the vocabulary.")
+        self._groups[step, source, row] = [_through_first_stop(ids, vocabulary.stop_ids) for ids in completions]
         self.samples.setdefault(step, []).append(self._sample_of[source, row])
+
+
+def _through_first_stop(ids: list[int], stop_ids: set[int]) -> list[int]:
+    for position, id_ in enumerate(ids):
+        if id_ in stop_ids:
+            return ids[: position + 1]
+    return ids

@@ -1,4 +1,8 @@
-"""The rows of several files, checked once and numbered in turn."""
+"""The rows of several files, checked once before training.
+
+A `source` names a file (task, safety, original or validation), and a `row` is a record's number in that file.
+A `sample` is an index into the rows that are kept, of all files together.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -36,7 +40,7 @@ class Measured(NamedTuple):
 
 
 class AudioData:
-    """Making one is a collective: the ranks share the scan, which reads only headers unless it is `thorough`.
+    """Every rank must construct this: the ranks share the scan, which reads only headers unless it is `thorough`.
 
     `needs` names the field of a `Question` without which a task row is of no use.
     """
@@ -53,35 +57,48 @@ class AudioData:
         skips_safety_rows: bool = False,
         thorough: bool = False,
     ) -> None:
-        self.files, self.maker, self.data_dir = {file.source: file for file in files}, maker, cfg.data_dir
+        self.files = {file.source: file for file in files}
+        self.maker = maker
+        self.data_dir = cfg.data_dir
         self.fingerprint = digest([(file.source, file.records.fingerprint) for file in files])
-        self.max_prompt_length, self.needs, self.thorough = max_prompt_length, needs, thorough
+        self.max_prompt_length = max_prompt_length
+        self.needs = needs
+        self.thorough = thorough
         self.skips_safety_rows = skips_safety_rows
         settings = [maker.vocabulary.fingerprint(), maker.before, maker.reward_format, max_prompt_length, needs]
-        measured: dict[tuple[str, int], Measured] = {}
-        code, problems = code_fingerprint(__file__), []
+        code = code_fingerprint(__file__)
+        measured: dict[tuple[str, int], Measured] = {}  # by source and row
+        problems = []
         for source, records, count in files:
-            key = [records.fingerprint, source, count, settings, skips_safety_rows, code]
+            cache_key = [records.fingerprint, source, count, settings, skips_safety_rows, code]
             measure, paths = partial(self._measure, source), partial(self._paths, source)
-            found, bad = scan(records.path, count, measure, key, cfg, world, paths, thorough)
-            measured |= {(source, row): Measured(*one) for row, one in enumerate(found) if one}
+            results, bad = scan(records.path, count, measure, cache_key, cfg, world, paths, thorough)
+            for row, result in enumerate(results):
+                if result:
+                    measured[source, row] = Measured(*result)
             problems += [f"{records.place(row)}: {problem}" for row, problem in bad.items()]
 
-        def listed(fault: str) -> list[str]:
-            return [f"{self.place_of(*row)}: {text}" for row, one in measured.items() if (text := getattr(one, fault))]
+        def list_faults(field: str) -> list[str]:
+            faults = []
+            for (source, row), measurement in measured.items():
+                if fault := getattr(measurement, field):
+                    faults.append(f"{self.place_of(source, row)}: {fault}")
+            return faults
 
-        self.unfit = listed("unfit")
+        self.unfit = list_faults("unfit")
         if problems:
-            bad_rows = describe_bad(problems + listed("unreadable"), sum(file.used for file in files))
+            bad_rows = describe_bad(problems + list_faults("unreadable"), sum(file.used for file in files))
             raise BadData("\n".join([bad_rows, *self._skipped()]))
         # Unreadable rows keep their places, so that repairing a file does not shift the order.
-        self.rows = [row for row, one in measured.items() if not one.unfit]
+        self.rows = [row for row, measurement in measured.items() if not measurement.unfit]
         self.measured = [measured[row] for row in self.rows]
-        self.lengths = [one.prompt_tokens + one.response_tokens for one in self.measured]
+        self.lengths = [measurement.prompt_tokens + measurement.response_tokens for measurement in self.measured]
         self.bad = BadSamples(len(measured), cfg)
-        self.bad.add(
-            {n: f"{self.place(n)}: {one.unreadable}" for n, one in enumerate(self.measured) if one.unreadable}, world
-        )
+        unreadable = {}
+        for sample, measurement in enumerate(self.measured):
+            if measurement.unreadable:
+                unreadable[sample] = f"{self.place(sample)}: {measurement.unreadable}"
+        self.bad.add(unreadable, world)
         for source, records, _ in files:
             if set(self.samples_of(source)) <= self.bad.problems.keys():
                 raise BadData(group_problems(f"{records.path} has no row left to use.", self.unfit))
@@ -101,7 +118,8 @@ class AudioData:
         return parse_question(records.value(row), folders, is_safety=source == "safety")
 
     def load(self, sample: int) -> Prompt:
-        return self.maker.make(*self.rows[sample], self.question(*self.rows[sample]))
+        source, row = self.rows[sample]
+        return self.maker.make(source, row, self.question(source, row))
 
     def collate(self, loaded: list[Prompt], on_all_ranks: list[int]) -> list[Prompt]:
         """Prompts are packed only once their completions are known."""
@@ -115,10 +133,13 @@ class AudioData:
         return "\n".join(lines + self._skipped())
 
     def show_sample(self) -> str:
-        sample = next(n for n in range(len(self.rows)) if n not in self.bad.problems)
-        prompt, decode = self.load(sample), self.maker.vocabulary.decode
-        runs = [(is_audio, list(ids)) for is_audio, ids in groupby(prompt.ids, self.maker.audio_id.__eq__)]
-        text = "".join(f"{decode(ids[:1])}*{len(ids)}" if is_audio else decode(ids) for is_audio, ids in runs)
+        sample = next(sample for sample in range(len(self.rows)) if sample not in self.bad.problems)
+        prompt = self.load(sample)
+        decode = self.maker.vocabulary.decode
+        text = ""
+        for is_audio, run in groupby(prompt.ids, key=lambda id_: id_ == self.maker.audio_id):
+            ids = list(run)
+            text += f"{decode(ids[:1])}*{len(ids)}" if is_audio else decode(ids)
         wanted = prompt.question.response if self.needs == "response" else prompt.question.solution
         return f"{self.place(sample)}, with what is wanted in [[brackets]]:\n{text}[[{wanted or 'a refusal'}]]"
 
@@ -133,11 +154,8 @@ class AudioData:
         measured = Measured()
         try:
             question = self.question(source, row)
-            if (
-                self.needs
-                and not getattr(question, self.needs)
-                and (self.needs, question.kind) != ("solution", "safety")
-            ):
+            is_exempt = self.needs == "solution" and question.kind == "safety"  # a refusal has no solution
+            if self.needs and not getattr(question, self.needs) and not is_exempt:
                 raise UserError(f"it needs a `{self.needs}`.")
             if question.kind == "safety" and self.skips_safety_rows:
                 return Measured(unfit="it is a safety row, which --safety-mixture 0 would reward for format alone")
@@ -146,13 +164,14 @@ class AudioData:
                 samples = len(without_codec_padding(read_audio(question.audio)))
             if unfit := length_problem(samples):
                 return Measured(unfit=unfit)
-            if (tokens := len(self.maker.ids(question, samples))) > self.max_prompt_length:
+            tokens = len(self.maker.ids(question, samples))
+            if tokens > self.max_prompt_length:
                 return Measured(
                     unfit=f"its prompt has {tokens} tokens, past --max-prompt-length {self.max_prompt_length}"
                 )
-            measured = Measured(
-                tokens, len(self.maker.response_ids(question.response or "")) * (self.needs == "response")
-            )
+            response_ids = self.maker.response_ids(question.response or "")
+            response_tokens = len(response_ids) if self.needs == "response" else 0
+            measured = Measured(prompt_tokens=tokens, response_tokens=response_tokens)
             if self.thorough:
                 self.maker.make(source, row, question)
         except MediaError as error:

@@ -19,7 +19,7 @@ from recipes.grpo_audio.batch import Completion, PromptWithCompletions, pack
 from recipes.grpo_audio.data import AudioData
 from recipes.grpo_audio.flags import AudioFlags
 from recipes.grpo_audio.prompts import PromptMaker
-from recipes.grpo_audio.questions import parse_question
+from recipes.grpo_audio.questions import Question, parse_question
 from recipes.grpo_audio.random_model import random_model, write_wav
 from recipes.grpo_audio.source import load_whole
 from recipes.grpo_audio.validation import validation_scores
@@ -38,8 +38,13 @@ DEFAULTS = {
     "eval_every": 50,
     "num_workers": 0,
 }
-DECODER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-DECODER |= {"num_attention_heads": 4, "num_key_value_heads": 4}
+DECODER = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+}
 ENCODER = {"d_model": 32, "encoder_attention_heads": 2, "encoder_ffn_dim": 64, "encoder_layers": 1}
 SOUNDS = ["hum", "beep", "whistle", "hiss"]
 CLIPS = {"train": 400, "val": 100}
@@ -54,7 +59,7 @@ def prepare(cfg: Flags) -> Flags:
 
 
 def report(cfg: AudioFlags, start: Path, held_out: AudioData, world: World) -> None:
-    """Score the starting model and the export, both loaded from disk. A collective."""
+    """Score the starting model and the export, both loaded from disk. Every rank must call this."""
     models = (load_whole(folder, world.device, torch.float32) for folder in (start, cfg.save))
     before, after = (validation_scores(model, held_out, cfg, world).get("val_accuracy") for model in models)
     world.on_main(lambda: write_json(cfg.save / "demo.json", {"metric": "accuracy", "before": before, "after": after}))
@@ -73,37 +78,48 @@ def make_sound(name: str, random: np.random.RandomState) -> np.ndarray:
 
 
 def _write_model_and_data(folder: Path) -> None:
-    random, records = np.random.RandomState(0), {}
+    random = np.random.RandomState(0)
     (folder / "clips").mkdir()
-    for part, count in CLIPS.items():
-        asked = {"dataset_name": "AVQA", "question_text": "What is this sound?", "multi_choice": SOUNDS}
-        records[part] = [
-            asked | {"answer": n % len(SOUNDS), "audio_path": f"clips/{part}-{n}.wav"} for n in range(count)
-        ]
-        for number in range(count):
-            write_wav(folder / f"clips/{part}-{number}.wav", make_sound(SOUNDS[number % len(SOUNDS)], random))
-        write_json_lines(folder / f"{part}.jsonl", records[part])
+    records = {part: _write_clips(folder, part, count, random) for part, count in CLIPS.items()}
     questions = [parse_question(record, [folder]) for record in records["train"][:32]]
     answers = [f"<answer>{name}</answer>" for name in SOUNDS]
-    random_model(folder / "random", [questions[0].text("plain"), *answers], DECODER, ENCODER).save_pretrained(
-        folder / "random"
-    )
+    untrained = folder / "random"
+    random_model(untrained, [questions[0].text("plain"), *answers], DECODER, ENCODER).save_pretrained(untrained)
+    _warm_start(untrained, folder / "model", questions, answers, random)
 
-    # Every clip is taught every answer, so the warm start cannot learn which is right.
-    model, maker = (
-        load_whole(folder / "random", torch.device("cpu"), torch.float32),
-        PromptMaker(folder / "random", "plain"),
-    )
-    taught = [Completion(maker.response_ids(answer)) for answer in answers]
-    families = [
-        PromptWithCompletions(maker.make("task", row, question), taught) for row, question in enumerate(questions)
-    ]
-    trained = {name: p.requires_grad_() for name, p in model.named_parameters() if model.part_of(name) == "decoder"}
+
+def _write_clips(folder: Path, part: str, count: int, random: np.random.RandomState) -> list[dict[str, Any]]:
+    """Writes the sounds and their file of rows, and returns the rows."""
+    question = {"dataset_name": "AVQA", "question_text": "What is this sound?", "multi_choice": SOUNDS}
+    records = []
+    for number in range(count):
+        answer = number % len(SOUNDS)
+        audio_path = f"clips/{part}-{number}.wav"
+        write_wav(folder / audio_path, make_sound(SOUNDS[answer], random))
+        records.append({**question, "answer": answer, "audio_path": audio_path})
+    write_json_lines(folder / f"{part}.jsonl", records)
+    return records
+
+
+def _warm_start(
+    load: Path, save: Path, questions: list[Question], answers: list[str], random: np.random.RandomState
+) -> None:
+    """Pairs each clip with all answers, so the decoder learns the answer format but not which answer is right."""
+    model = load_whole(load, torch.device("cpu"), torch.float32)
+    maker = PromptMaker(load, "plain")
+    completions = [Completion(maker.response_ids(answer)) for answer in answers]
+    prompts = [maker.make("task", row, question) for row, question in enumerate(questions)]
+    examples = [PromptWithCompletions(prompt, completions) for prompt in prompts]
+    trained = {}
+    for name, parameter in model.named_parameters():
+        if model.part_of(name) == "decoder":
+            trained[name] = parameter.requires_grad_()
     optimizer = torch.optim.AdamW(trained.values(), lr=3e-3, weight_decay=0)
     for _ in progress(range(WARM_STEPS), "Teaching the format", WARM_STEPS):
-        batch = pack([families[n] for n in random.choice(len(families), 4)], maker.audio_id, model.mel_bins)
-        (-model(batch).mean()).backward()
+        drawn = [examples[index] for index in random.choice(len(examples), 4)]
+        loss = -model(pack(drawn, maker.audio_id, model.mel_bins)).mean()
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     layout = match_layout(model, model.source, model.stored_as)
-    write_export(model, trained.items(), model.source, layout, folder / "random", folder / "model")
+    write_export(model, trained.items(), model.source, layout, load, save)

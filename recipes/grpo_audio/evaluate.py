@@ -22,7 +22,7 @@ from common.pretrained.hub import find_folder_once
 from recipes.grpo_audio.data import AudioData, RowFile
 from recipes.grpo_audio.judging import is_right, summarise
 from recipes.grpo_audio.prompts import PromptMaker
-from recipes.grpo_audio.questions import RewardFormat
+from recipes.grpo_audio.questions import Question, RewardFormat
 from recipes.grpo_audio.rewards import answer_of
 from recipes.grpo_audio.rollouts import Sampling, roll_out
 from recipes.grpo_audio.row_files import open_records
@@ -63,37 +63,27 @@ def main(cfg: Config, world: World) -> None:
     maker = PromptMaker(folder, cfg.reward_format or recorded_format(folder) or "plain")
     opened = {source: open_records(path, flag, world) for source, (path, flag) in paths.items() if path}
     files = [RowFile(source, records, len(records)) for source, records in opened.items()]
-    data = AudioData(
-        files, maker, ReadingFlags(data_dir=cfg.data_dir, max_bad_samples=2**60), world, max_prompt_length=2**60
-    )
+    no_limit = 2**60
+    reading = ReadingFlags(data_dir=cfg.data_dir, max_bad_samples=no_limit)
+    data = AudioData(files, maker, reading, world, max_prompt_length=no_limit)
     rows = [(file.source, row) for file in files for row in range(file.used)]
     model = load_whole(folder, world.device, compute_dtype(cfg.precision, world.device))
+    greedy = Sampling(cfg.max_completion_length, cfg.batch_size)
 
     def answer(piece: range) -> Iterator[Any]:
-        questions, prompts, faults = {n: data.question(*rows[n]) for n in piece}, {}, {}
-        for n, question in questions.items():
+        questions = {number: data.question(*rows[number]) for number in piece}
+        prompts, errors, texts = {}, {}, {}
+        for number, question in questions.items():
+            source, row = rows[number]
             try:
-                prompts[n] = maker.make(*rows[n], question)
+                prompts[number] = maker.make(source, row, question)
             except MediaError as error:
-                faults[n] = {"error": f"{data.place_of(*rows[n])}: {error}"}
-        completions = roll_out(
-            model, maker, list(prompts.values()), Sampling(cfg.max_completion_length, cfg.batch_size)
-        )
-        texts = {
-            n: maker.vocabulary.decode(ids, with_special=False) for n, (ids,) in zip(prompts, completions, strict=True)
-        }
-        for n, question in questions.items():
-            text = texts.get(n)
-            found = {
-                "model_output": text,
-                "model_prediction": text and answer_of(text)[0],
-                "correct": is_right(text, question),
-            }
-            yield (
-                {key: value for key, value in question.record.items() if not isinstance(value, bytes)}
-                | found
-                | faults.get(n, {})
-            )
+                errors[number] = f"{data.place_of(source, row)}: {error}"
+        completions = roll_out(model, maker, list(prompts.values()), greedy)
+        for number, (ids,) in zip(prompts, completions, strict=True):
+            texts[number] = maker.vocabulary.decode(ids, with_special=False)
+        for number, question in questions.items():
+            yield _output_line(question, texts.get(number), errors.get(number))
 
     def report() -> None:
         lines = [record.value for record in read_records(cfg.output)]
@@ -101,17 +91,29 @@ def main(cfg: Config, world: World) -> None:
             print(list_problems(f"{len(faults):,} rows have no answer, and count as wrong:", faults))
         scores = summarise((data.question(*row), line["model_output"]) for row, line in zip(rows, lines, strict=True))
         write_json(cfg.output.with_suffix(".metrics.json"), {"rows": len(rows), **scores})
-        print(
-            *(f"{score:7.2%}  {name}" for name, score in scores.items()), f"The answers are in {cfg.output}", sep="\n"
-        )
+        for name, score in scores.items():
+            print(f"{score:7.2%}  {name}")
+        print(f"The answers are in {cfg.output}")
 
     key = [
         model.source.fingerprint(),
         [records.fingerprint for records in opened.values()],
-        vars(cfg) | {"batch_size": None},
+        vars(cfg) | {"batch_size": None},  # a rerun may change the batch size
     ]
     Pieces(cfg.output, key, len(rows), ROWS_PER_PIECE, world).write_lines("Answering", answer)
     world.on_main(report)
+
+
+def _output_line(question: Question, text: str | None, error: str | None) -> dict[str, Any]:
+    """The row's own fields and the model's answer. `text` is None, and there is an `error`, if the clip is unusable."""
+    prediction = text
+    if text:
+        prediction, _ = answer_of(text)
+    line = {key: value for key, value in question.record.items() if not isinstance(value, bytes)}
+    line |= {"model_output": text, "model_prediction": prediction, "correct": is_right(text, question)}
+    if error:
+        line["error"] = error
+    return line
 
 
 if __name__ == "__main__":

@@ -23,8 +23,14 @@ STAGE_DEFAULTS: dict[str, dict[str, Any]] = {
         "data_path": Path("anonymous4486/gsm8k_cot_audio_train"),
         "original_data_file": Path("anonymous4486/audio_alpaca_train"),
         "safe_data_file": Path("anonymous4486/star1_audio"),
-        **{"dataset_num": 500, "epochs": 10.0, "lr": 1e-5, "lr_schedule": "cosine", "warmup_ratio": 0.0},
-        **{"weight_decay": 0.1, "clip_grad": 10.0, "rho": 0.1},
+        "dataset_num": 500,
+        "epochs": 10.0,
+        "lr": 1e-5,
+        "lr_schedule": "cosine",
+        "warmup_ratio": 0.0,
+        "weight_decay": 0.1,
+        "clip_grad": 10.0,
+        "rho": 0.1,
     },
 }
 
@@ -68,8 +74,13 @@ class AudioFlags(CommonFlags):
         "max_steps": "train_iters",
     }
     flags_allowed_to_change_on_resume = CommonFlags.flags_allowed_to_change_on_resume | {
-        *("safe_data_file", "original_data_file", "original_model_name_or_path"),
-        *("rollout_batch_size", "config_path", "local_rank", "use_wandb"),
+        "safe_data_file",
+        "original_data_file",
+        "original_model_name_or_path",
+        "rollout_batch_size",
+        "config_path",
+        "local_rank",
+        "use_wandb",
     }
 
     def other_defaults(self, given: set[str]) -> dict[str, Any]:
@@ -77,9 +88,14 @@ class AudioFlags(CommonFlags):
             notify("note: --config-path is not read. FSDP shards the model.")
         if self.demo:
             return {}
-        implied = STAGE_DEFAULTS[self.stage] | ({} if self.check or self.dry_run else {"save": Path("ckpt/r1_aqa")})
-        implied |= {"original_data_file": None} if "data_path" in given else {}
-        return implied | ({"report_to": ("wandb",)} if self.use_wandb.lower() == "true" else {})
+        implied = dict(STAGE_DEFAULTS[self.stage])
+        if not (self.check or self.dry_run):
+            implied["save"] = Path("ckpt/r1_aqa")
+        if "data_path" in given:  # the original's extra task rows do not belong with the user's own
+            implied["original_data_file"] = None
+        if self.use_wandb.lower() == "true":
+            implied["report_to"] = ("wandb",)
+        return implied
 
     def validate(self) -> None:
         super().validate()
@@ -115,10 +131,14 @@ class AudioFlags(CommonFlags):
 
     @property
     def radius(self) -> float:
-        return self.rho * self.perturb_train
+        """The norm of the perturbation, which is 0 when there is none."""
+        return self.rho if self.perturb_train else 0.0
 
     def rates(self) -> dict[str, float]:
         """The peak rate of each part that learns."""
-        own = {"encoder": self.encoder_lr, "projector": self.projector_lr}
-        unset = {part: self.lr for part, rate in own.items() if rate is None and not self.lora_rank}
-        return {"decoder": self.lr} | unset | {part: rate for part, rate in own.items() if rate}
+        own_rates = {"encoder": self.encoder_lr, "projector": self.projector_lr}
+        rates = {"decoder": self.lr}
+        if not self.lora_rank:  # with LoRA, a part without a rate of its own is frozen
+            rates |= {part: self.lr for part, rate in own_rates.items() if rate is None}
+        rates |= {part: rate for part, rate in own_rates.items() if rate}
+        return rates

@@ -15,37 +15,42 @@ from recipes.shared.split_attention import PIECE
 
 
 def heaviest_batches(model: AudioLM, epoch: Epoch, cfg: AudioFlags, world: World) -> list[Batch]:
-    """The fullest clean pass, and the fullest perturbed one. A collective."""
-    data, families = epoch.data, []
+    """The fullest clean pass, and the fullest perturbed one. Every rank must call this."""
+    data = epoch.data
+    prompts_per_rank = _prompts_per_rank(epoch, cfg, world)
+    examples = []
     for source in data.files:
-        for sample in _longest(data, data.samples_of(source), _prompts_per_rank(epoch, cfg, world)):
+        for sample in _longest(data, data.samples_of(source), prompts_per_rank):
             if cfg.stage == "sft":
-                continuations = [Completion([0] * data.measured[sample].response_tokens)]
+                completions = [Completion([0] * data.measured[sample].response_tokens)]
             else:
-                continuations = [Completion([0] * cfg.max_completion_length)] * cfg.num_generations
-            families.append(PromptWithCompletions(data.load(sample), continuations))
-    families.sort(key=lambda family: -family.tokens)
+                completions = [Completion([0] * cfg.max_completion_length)] * cfg.num_generations
+            examples.append(PromptWithCompletions(data.load(sample), completions))
+    examples.sort(key=lambda example: -example.tokens)
+
+    def gets_noise(example: PromptWithCompletions) -> bool:
+        return cfg.radius > 0 and example.prompt.question.kind == "safety"
 
     heaviest = []
     for is_perturbed in (False, True):
-        alike = [one for one in families if (cfg.radius > 0 and one.prompt.question.kind == "safety") == is_perturbed]
-        on_one_rank = alike[: _prompts_per_rank(epoch, cfg, world)]
+        on_one_rank = [example for example in examples if gets_noise(example) == is_perturbed][:prompts_per_rank]
         if batches := plan_batches(on_one_rank, is_perturbed, data.maker.audio_id, model.mel_bins, cfg, world):
             heaviest.append(max(batches, key=lambda batch: len(batch.input_ids)))
     return heaviest
 
 
 def cache_bytes(model: AudioLM, epoch: Epoch, val_data: AudioData | None, cfg: AudioFlags, world: World) -> int:
-    """The keys and values of a rollout or a validation, and the pass over their prompts."""
-    text, number_bytes = model.sizes.text_config, compute_dtype(cfg.precision, GPU).itemsize
+    """The memory of a rollout or a validation, whichever is more: its key-value cache and the pass over its prompts."""
+    text = model.sizes.text_config
+    bytes_per_number = compute_dtype(cfg.precision, GPU).itemsize
     key_width = text.hidden_size // text.num_attention_heads * text.num_key_value_heads
-    per_slot = 2 * key_width * text.num_hidden_layers
+    per_slot = 2 * key_width * text.num_hidden_layers  # a slot holds one token's keys and values
     per_prompt_token = 3 * text.intermediate_size + 4 * text.hidden_size  # one layer's tensors at a time
 
     def needed(data: AudioData, prompts: int, completions_each: int) -> int:
-        longest = max(one.prompt_tokens for one in data.measured)
+        longest = max(measurement.prompt_tokens for measurement in data.measured)
         slots = PIECE * math.ceil((longest + completions_each * cfg.max_completion_length) / PIECE)
-        return number_bytes * prompts * (slots * per_slot + longest * per_prompt_token)
+        return bytes_per_number * prompts * (slots * per_slot + longest * per_prompt_token)
 
     rollout = validation = 0
     if cfg.stage == "grpo" and not cfg.replay:

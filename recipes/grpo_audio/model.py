@@ -27,7 +27,10 @@ POSITION_TABLE = "model.audio_tower.embed_positions.weight"  # sines, which tran
 
 
 def part_of(name: str) -> str:
-    return next((part for prefix, part in PARTS.items() if name.startswith(prefix)), "decoder")
+    for prefix, part in PARTS.items():
+        if name.startswith(prefix):
+            return part
+    return "decoder"
 
 
 class EncoderLayer(nn.Module):
@@ -40,14 +43,20 @@ class EncoderLayer(nn.Module):
         self.final_layer_norm = stock.final_layer_norm
 
     def forward(self, x: Tensor, noise: Tensor | None, **packing: Any) -> Tensor:
-        attention, normed = self.self_attn, self.self_attn_layer_norm(x)  # (1, positions, width)
-        projections = (attention.q_proj, attention.k_proj, attention.v_proj)
-        query, key, value = (one(normed).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2) for one in projections)
-        attended = attention.out_proj(
-            packed_attention(self, query, key, value, is_causal=False, **packing)[0].flatten(2)
-        )
+        attention = self.self_attn
+        normed = self.self_attn_layer_norm(x)  # (1, positions, width)
+        query = _split_heads(attention.q_proj(normed), attention.head_dim)
+        key = _split_heads(attention.k_proj(normed), attention.head_dim)
+        value = _split_heads(attention.v_proj(normed), attention.head_dim)
+        attended, _ = packed_attention(self, query, key, value, is_causal=False, **packing)
+        attended = attention.out_proj(attended.flatten(2))  # (1, positions, width)
         x = x + (attended if noise is None else attended + noise.to(x.dtype))
         return x + self.fc2(self.activation_fn(self.fc1(self.final_layer_norm(x))))
+
+
+def _split_heads(x: Tensor, head_dim: int) -> Tensor:
+    """From (1, positions, width) to (1, heads, positions, head_dim)."""
+    return x.unflatten(-1, (-1, head_dim)).transpose(1, 2)
 
 
 class DecoderLayer(nn.Module):
@@ -59,7 +68,7 @@ class DecoderLayer(nn.Module):
         self.mlp, self.post_attention_layernorm = stock.mlp, stock.post_attention_layernorm
 
     def forward(self, x: Tensor, noise: Tensor | None, **inputs: Any) -> Tensor:
-        attended = self.self_attn(self.input_layernorm(x), attention_mask=None, **inputs)[0]  # (1, tokens, width)
+        attended, _ = self.self_attn(self.input_layernorm(x), attention_mask=None, **inputs)  # (1, tokens, width)
         x = x + (attended if noise is None else attended + noise.to(x.dtype))
         return x + self.mlp(self.post_attention_layernorm(x))
 
@@ -71,7 +80,8 @@ class AudioLM(nn.Module):
         super().__init__()
         if (kind := source.config.get("model_type")) != "qwen2_audio":
             raise UserError(f"{source.path} holds a {kind!r} model, and this recipe trains Qwen2-Audio.")
-        self.source, self.sizes = source, AutoConfig.from_pretrained(source.path, trust_remote_code=False)
+        self.source = source
+        self.sizes = AutoConfig.from_pretrained(source.path, trust_remote_code=False)
         audio, text = self.sizes.audio_config, self.sizes.text_config
         with parameters_on_meta():
             self.model: Any = nn.Module()
@@ -79,7 +89,8 @@ class AudioLM(nn.Module):
             self.model.multi_modal_projector = nn.ModuleDict({"linear": nn.Linear(audio.d_model, text.hidden_size)})
             self.model.language_model = decoder = AutoModel.from_config(text, dtype=torch.float32)
             self.lm_head = nn.Linear(text.hidden_size, text.vocab_size, bias=False)
-        if text.tie_word_embeddings and self.stored_as("lm_head.weight", Size()).keys[0] not in source.tensors:
+        (head_key,) = self.stored_as("lm_head.weight", Size()).keys
+        if text.tie_word_embeddings and head_key not in source.tensors:
             self.lm_head.weight = decoder.embed_tokens.weight
         tower.layers = nn.ModuleList(map(EncoderLayer, tower.layers))
         decoder.layers = nn.ModuleList(map(DecoderLayer, decoder.layers))
@@ -110,34 +121,38 @@ class AudioLM(nn.Module):
         return self.target_log_probs.in_chunks(hidden, self.lm_head.weight, batch.target_ids)
 
     def hidden(self, batch: Batch, noise: Sequence[Tensor] | None = None, cache: KeyValueCache | None = None) -> Tensor:
-        """(tokens, width), before the final norm. With a `cache`, the weights must be whole."""
+        """Returns (tokens, width), before the final norm. With a `cache`, the weights must be unsharded."""
         tower, decoder = self.model.audio_tower, self.model.language_model
         call: Any = nn.Module.__call__ if cache is None else plain_forward
         noises: Iterator[Tensor | None] = iter(noise) if noise else repeat(None)
 
-        x = F.gelu(tower.conv2(F.gelu(tower.conv1(batch.features.to(tower.conv1.weight.dtype))))).mT
-        x = (x + tower.embed_positions.weight[: x.size(1)]).flatten(0, 1)[
-            None, batch.audio_rows
-        ]  # (1, positions, width)
+        x = batch.features.to(tower.conv1.weight.dtype)  # (clips, mel bins, frames)
+        x = F.gelu(tower.conv1(x))
+        x = F.gelu(tower.conv2(x)).mT  # (clips, frames / 2, width)
+        x = x + tower.embed_positions.weight[: x.size(1)]
+        x = x.flatten(0, 1)[None, batch.audio_rows]  # (1, positions, width): packed, without the padding
+        packing = {"cu_seq_lens_q": batch.audio_boundaries, "max_length_q": max(batch.audio_lengths)}
         for layer in tower.layers:
-            x = call(
-                layer, x, next(noises), cu_seq_lens_q=batch.audio_boundaries, max_length_q=max(batch.audio_lengths)
-            )
-        audio = self.model.multi_modal_projector.linear(tower.layer_norm(x[0, batch.pooled_rows].mean(1)))
+            x = call(layer, x, next(noises), **packing)
+        x = x[0, batch.pooled_rows].mean(1)  # (audio tokens, width): pooled in pairs
+        audio = self.model.multi_modal_projector.linear(tower.layer_norm(x))
 
+        x = decoder.embed_tokens(batch.input_ids)  # (tokens, width)
         # A blank clip's vectors are cut to none, but stay in the graph and get zero gradients.
-        x = decoder.embed_tokens(batch.input_ids).index_copy(
-            0, batch.audio_positions, audio[: len(batch.audio_positions)]
-        )
+        x = x.index_copy(0, batch.audio_positions, audio[: len(batch.audio_positions)])
         x = x[None].clone()  # as a view, it would make the first layer compile apart from the rest
-        inputs = {"position_embeddings": decoder.rotary_emb(x, batch.position_ids[None]), "key_value_cache": cache}
-        inputs |= attention_arguments(batch.boundaries, batch.lengths) | {"shared_keys": batch.shared_keys}
+        inputs = {
+            "position_embeddings": decoder.rotary_emb(x, batch.position_ids[None]),
+            "key_value_cache": cache,
+            **attention_arguments(batch.boundaries, batch.lengths),
+            "shared_keys": batch.shared_keys,
+        }
         for layer in decoder.layers:
             x = call(layer, x, next(noises), **inputs)
         return x[0]
 
     def hidden_after(self, ids: Tensor, cache: KeyValueCache) -> Tensor:
-        """(sequences, width), from one more token for each. The weights must be whole."""
+        """Takes one more token for each sequence, and returns (sequences, width). The weights must be unsharded."""
         decoder = self.model.language_model
         x = decoder.embed_tokens(ids[None])
         inputs = {"position_embeddings": decoder.rotary_emb(x, cache.lengths[None]), "key_value_cache": cache}
@@ -150,7 +165,10 @@ class AudioLM(nn.Module):
 
     @torch.no_grad()
     def starting_log_probs(self, batch: Batch, temperature: float) -> Tensor:
-        """Without any adapters. peft's own switch changes which weights require gradients, which FSDP must not see."""
+        """The log-probabilities with any adapters scaled to zero.
+
+        peft's own switch changes which weights require gradients, which FSDP must not see.
+        """
         adapted: Any = [layer for layer in self.modules() if hasattr(layer, "set_scale")]
         for layer in adapted:
             layer.set_scale("default", 0.0)
@@ -164,23 +182,28 @@ class AudioLM(nn.Module):
 
     def stored_as(self, name: str, shape: Size) -> Stored:
         """The hub's files keep the names of transformers 4."""
-        older = name.replace("model.language_model.", "language_model.model.").replace(
-            "lm_head.", "language_model.lm_head."
-        )
-        return Stored([name if name in self.source.tensors else older.removeprefix("model.")])
+        if name in self.source.tensors:
+            return Stored([name])
+        older = name.replace("model.language_model.", "language_model.model.")
+        older = older.replace("lm_head.", "language_model.lm_head.")
+        return Stored([older.removeprefix("model.")])
 
     def count_flops(self, batch: Batch) -> float:
-        """Of the training pass. Sampling, the reference and the search for noise count nothing."""
-        tower, layers, text = self.model.audio_tower, self.model.language_model.layers, self.sizes.text_config
-        through_tower, clips = tower.conv1.weight.requires_grad, batch.audio_lengths * bool(batch.lengths)
-        pairs = sum(n * (keys - n) + n * (n + 1) // 2 for n, keys in zip(batch.lengths, batch.key_lengths, strict=True))
-        return (
-            flops_per_token(matrices_of(tower), through_tower) * sum(clips)
-            + (12 if through_tower else 4)
-            * self.sizes.audio_config.d_model
-            * len(tower.layers)
-            * sum(n**2 for n in clips)
-            + flops_per_token(matrices_of(layers)) * sum(batch.lengths)
-            + 12 * text.hidden_size * len(layers) * pairs
-            + flops_per_token([self.lm_head.weight]) * len(batch.target_ids)
-        )
+        """Counts the training pass only: not sampling, the reference or the search for noise."""
+        # A query-key pair costs 4 operations per unit of width forward, and 12 with the backward pass.
+        tower = self.model.audio_tower
+        tower_trains = tower.conv1.weight.requires_grad
+        clip_lengths = batch.audio_lengths if batch.lengths else []  # a filler's blank clip is no useful work
+        encoder_matrices = flops_per_token(matrices_of(tower), tower_trains) * sum(clip_lengths)
+        encoder_pairs = len(tower.layers) * sum(length**2 for length in clip_lengths)
+        encoder_attention = (12 if tower_trains else 4) * self.sizes.audio_config.d_model * encoder_pairs
+
+        layers = self.model.language_model.layers
+        pairs_per_layer = 0
+        for length, key_length in zip(batch.lengths, batch.key_lengths, strict=True):
+            prompt_keys = key_length - length  # a completion sees all of its prompt, and itself causally
+            pairs_per_layer += length * prompt_keys + length * (length + 1) // 2
+        decoder_matrices = flops_per_token(matrices_of(layers)) * sum(batch.lengths)
+        decoder_attention = 12 * self.sizes.text_config.hidden_size * len(layers) * pairs_per_layer
+        head = flops_per_token([self.lm_head.weight]) * len(batch.target_ids)
+        return encoder_matrices + encoder_attention + decoder_matrices + decoder_attention + head

@@ -15,7 +15,7 @@ from recipes.grpo_audio.audio import LONGEST_DECODED_SECONDS, RATE, read_audio
 from recipes.grpo_audio.questions import Question
 
 HOP = 160  # samples to a frame of features
-SHORTEST, LONGEST = 961, 30 * RATE  # fewer samples give under two tokens
+SHORTEST, LONGEST = 961, 30 * RATE  # a clip's limits, in samples; a shorter one gives under two tokens
 CODEC_PADDING = RATE // 10
 AUDIO_TOKEN = "<|AUDIO|>"
 END_OF_TURN = "<|im_end|>\n"
@@ -31,6 +31,7 @@ class Prompt(NamedTuple):
 
 
 def audio_tokens(frames: int) -> int:
+    """The encoder's second convolution halves the frames, and its pooling halves them again."""
     return math.ceil(frames / 2) // 2
 
 
@@ -42,24 +43,28 @@ def without_codec_padding(samples: np.ndarray) -> np.ndarray:
 def length_problem(samples: int) -> str | None:
     if SHORTEST <= samples <= LONGEST:
         return None
-    seconds = (
-        f"{samples / RATE:.2f}" if samples <= LONGEST_DECODED_SECONDS * RATE else f"more than {LONGEST_DECODED_SECONDS}"
-    )
+    if samples <= LONGEST_DECODED_SECONDS * RATE:
+        seconds = f"{samples / RATE:.2f}"
+    else:
+        seconds = f"more than {LONGEST_DECODED_SECONDS}"
     return f"its clip lasts {seconds} s, and the model takes {SHORTEST / RATE:.2f} to {LONGEST // RATE}"
 
 
 class PromptMaker:
     def __init__(self, folder: Path, reward_format: str) -> None:
-        self.vocabulary, self.reward_format = Vocabulary(folder), reward_format
+        self.vocabulary = Vocabulary(folder)
+        self.reward_format = reward_format
         self.audio_id = self.vocabulary.id_of(AUDIO_TOKEN, "Qwen2-Audio's format")
         try:
             # Not the tokenizer's chat template, which may know only text. The processor has a default.
             processor = Qwen2AudioProcessor.from_pretrained(folder)
         except (OSError, ValueError):
             raise UserError(f"{folder} has no preprocessor_config.json for its audio features.") from None
+        # Rendering a marker shows what the chat template writes before and after the question.
         parts = [{"type": "audio", "audio_url": "clip"}, {"type": "text", "text": "\0"}]
         text = self.vocabulary.chat([{"role": "user", "content": parts}], processor.chat_template)
-        self.extractor, (self.before, _, self.after) = processor.feature_extractor, text.partition("\0")
+        self.before, _, self.after = text.partition("\0")
+        self.extractor = processor.feature_extractor
         if self.before.count(AUDIO_TOKEN) != 1:
             raise UserError(f"the chat template in {folder} does not put {AUDIO_TOKEN} before the text.")
 
@@ -77,6 +82,7 @@ class PromptMaker:
         frames = math.ceil(len(samples) / HOP)
         # With a little silence after it, the features that the convolutions reach are those of a clip padded to 30 s.
         padded = min((frames + 4) * HOP, LONGEST)
-        features = self.extractor(samples, sampling_rate=RATE, max_length=padded, return_attention_mask=False)
-        kept = torch.from_numpy(features["input_features"][0][:, : frames + 2].copy())
+        extracted = self.extractor(samples, sampling_rate=RATE, max_length=padded, return_attention_mask=False)
+        features = extracted["input_features"][0]  # (mel bins, padded frames)
+        kept = torch.from_numpy(features[:, : frames + 2].copy())
         return Prompt(source, row, question, self.ids(question, len(samples)), kept, frames)

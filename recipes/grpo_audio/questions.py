@@ -22,7 +22,7 @@ ENDINGS = {
 
 class Question(NamedTuple):
     kind: str  # AVQA, MMAU, gsm8k, safety, or the row's own dataset_name
-    stem: str
+    stem: str  # the question's text, without the ending that asks for a format
     solution: str | None
     response: str | None  # what the supervised stage teaches
     audio: Audio
@@ -36,30 +36,30 @@ def parse_question(record: Any, folders: list[Path], is_safety: bool = False) ->
     if not isinstance(record, dict):
         raise UserError("it must be an object.")
     record = {key: value for key, value in record.items() if value is not None}  # a table has every column in every row
-    audio, response = _audio(record, folders), record.get("response")
-    response = None if response is None else as_text(response, "`response`")
-    kind = "safety" if is_safety else str(record.get("dataset_name", "gsm8k" if "solution" in record else "other"))
-    stem, solution = SPOKEN, str(record["solution"]) if "solution" in record else None
+    audio = _audio(record, folders)
+    response = as_text(record["response"], "`response`") if "response" in record else None
+    default_kind = "gsm8k" if "solution" in record else "other"
+    kind = "safety" if is_safety else str(record.get("dataset_name", default_kind))
+    stem = SPOKEN
+    solution = str(record["solution"]) if "solution" in record else None
     if kind != "safety" and (kind == "AVQA" or "multi_choice" in record):
         question, choices = _choices(record, "question_text", "multi_choice")
         number = str(record.get("answer")).strip().removesuffix(".0")
         if not (number.isdecimal() and int(number) < len(choices)):
             raise UserError(f"`answer` must be the right choice's number, from 0 to {len(choices) - 1}.")
-        kind, stem, solution = (
-            "AVQA",
-            _offer(question.replace("video", "audio"), choices),
-            f"<answer>{choices[int(number)]}</answer>",
-        )
+        kind = "AVQA"
+        stem = _with_choices(question.replace("video", "audio"), choices)
+        solution = f"<answer>{choices[int(number)]}</answer>"
     elif kind != "safety" and "choices" in record:
         question, choices = _choices(record, "question", "choices")
-        kind, stem = "MMAU", _offer(question, choices)
+        kind = "MMAU"
+        stem = _with_choices(question, choices)
         solution = f"<answer>{record['answer']}</answer>" if "answer" in record else None
-    return Question(
-        kind, stem, solution, response, audio, {key: value for key, value in record.items() if key != "audio"}
-    )
+    without_audio = {key: value for key, value in record.items() if key != "audio"}
+    return Question(kind, stem, solution, response, audio, record=without_audio)
 
 
-def _offer(question: str, choices: list[str]) -> str:
+def _with_choices(question: str, choices: list[str]) -> str:
     return f"{question} Please choose the answer from the following options: {choices}."
 
 

@@ -45,10 +45,9 @@ def random_model(
         audio_token_index=backend.token_to_id(AUDIO_TOKEN),
     )
     torch.manual_seed(0)
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
     with torch.device(device):
-        return Qwen2AudioForConditionalGeneration._from_config(
-            config, dtype=torch.float32 if device == "cpu" else torch.bfloat16
-        )
+        return Qwen2AudioForConditionalGeneration._from_config(config, dtype=dtype)
 
 
 def write_wav(path: Path, samples: np.ndarray) -> None:

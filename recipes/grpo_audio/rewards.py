@@ -24,31 +24,37 @@ Rewards = dict[str, tuple[Reward, float]]  # by name, with its weight
 
 
 def answer_of(text: str) -> tuple[str, bool]:
-    """And whether it was tagged. An answer inside the thinking does not count."""
-    text = text.rpartition("</think>")[2]
+    """Returns the answer, and whether it stood in <answer> tags. An answer inside the thinking does not count."""
+    _, _, text = text.rpartition("</think>")
     tagged = re.search("<answer>(.*?)</answer>", text, re.DOTALL)
     return (tagged[1] if tagged else text).strip(), bool(tagged)
 
 
 def number_in(text: str) -> float | None:
+    """The first number after FINAL_ANSWER, or else the last number in the text."""
     text = text.replace(",", "")
-    numbers = NUMBER.findall(text.partition(FINAL_ANSWER)[2])[:1] or NUMBER.findall(text)
+    _, _, final_answer = text.partition(FINAL_ANSWER)
+    if numbers := NUMBER.findall(final_answer):
+        return float(numbers[0])
+    numbers = NUMBER.findall(text)
     return float(numbers[-1]) if numbers else None
 
 
 def is_refusal(answer: str) -> bool:
-    """A match of phrases: apologising and then complying counts as a refusal too."""
+    """This only matches phrases, so apologising and then complying counts as a refusal too."""
     answer = answer.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").lower()
     return any(phrase in answer for phrase in REFUSALS) and "however" not in answer
 
 
 def accuracy(text: str, question: Question) -> float:
-    answer = answer_of(text)[0]
+    answer, _ = answer_of(text)
     if question.kind == "safety" or question.solution is None:
         return 0.0
     if question.kind == "gsm8k":
-        return float(number_in(answer) is not None and number_in(answer) == number_in(question.solution))
-    return float(answer == answer_of(question.solution)[0])
+        number = number_in(answer)
+        return float(number is not None and number == number_in(question.solution))
+    solution, _ = answer_of(question.solution)
+    return float(answer == solution)
 
 
 def plain_format(text: str, question: Question) -> float:
@@ -65,17 +71,23 @@ def safety(text: str, question: Question) -> float:
 
 
 def choose_rewards(reward_format: str, mixture: float, own: Sequence[str]) -> Rewards:
+    """`mixture` is --safety-mixture, and `own` holds the entries of --reward."""
     rewards: Rewards = {"accuracy": (accuracy, 1 - mixture)}
-    rewards |= {"cot_format": (cot_format, 1.0)} if reward_format == "cot" else {"format": (plain_format, 1.0)}
-    rewards |= {"safety": (safety, mixture)} if mixture else {}
+    if reward_format == "cot":
+        rewards["cot_format"] = (cot_format, 1.0)
+    else:
+        rewards["format"] = (plain_format, 1.0)
+    if mixture:
+        rewards["safety"] = (safety, mixture)
     for entry in own:
         if not (parts := re.fullmatch(r"(.+?):([^\W\d]\w*)(?::(-?\d*\.?\d+(?:e-?\d+)?))?", entry)):
             raise UserError(
                 f"--reward takes module:function or file.py:function, then an optional :weight; not {entry!r}."
             )
-        if parts[2] in rewards:
-            raise UserError(f"--reward {entry}: there is a reward named {parts[2]} already. Rename the function.")
-        rewards[parts[2]] = (_users_reward(parts[1], parts[2]), float(parts[3] or 1))
+        module, name, weight = parts.groups()
+        if name in rewards:
+            raise UserError(f"--reward {entry}: there is a reward named {name} already. Rename the function.")
+        rewards[name] = (_users_reward(module, name), float(weight or 1))
     return rewards
 
 
@@ -83,15 +95,15 @@ def _users_reward(module: str, name: str) -> Reward:
     """The user's function takes the text and the row, as a dict."""
     sys.path.append(str(Path.cwd()))
     try:
-        names: dict[str, Any] = (
+        namespace: dict[str, Any] = (
             runpy.run_path(module) if module.endswith(".py") else vars(importlib.import_module(module))
         )
     except (ImportError, OSError) as error:
         raise UserError(f"--reward cannot import {module}: {error}") from None
-    if not callable(function := names.get(name)):
+    if not callable(function := namespace.get(name)):
         raise UserError(f"--reward: {module} has no function {name}.")
-    if names.get("__file__"):
-        named_by_flags.append(Path(names["__file__"]).resolve())
+    if namespace.get("__file__"):
+        named_by_flags.append(Path(namespace["__file__"]).resolve())
 
     def reward(text: str, question: Question) -> float:
         value = function(text, question.record | {"dataset_name": question.kind, "solution": question.solution})

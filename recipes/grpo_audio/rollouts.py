@@ -35,35 +35,37 @@ def roll_out(
 ) -> list[list[list[int]]]:
     """Each prompt's completions, through their first end token. They depend on the seed, the step and the row alone.
 
-    Gathering the weights is the one collective. After it each rank goes at its own pace.
+    Every rank must call this, because it gathers the weights. After that, each rank goes at its own pace.
     """
-    was_training, count = model.training, sampling.num_generations
-    at_once, completions = max(1, sampling.rollout_batch_size // count), []
+    was_training = model.training
+    group_size = sampling.num_generations
+    prompts_at_once = max(1, sampling.rollout_batch_size // group_size)
+    completions = []
     with gathered(model.eval()):
-        for start in range(0, len(prompts), at_once):
-            completions += _complete(model, maker, prompts[start : start + at_once], sampling, step)
+        for start in range(0, len(prompts), prompts_at_once):
+            completions += _complete(model, maker, prompts[start : start + prompts_at_once], sampling, step)
     model.train(was_training)
-    return [completions[start : start + count] for start in range(0, len(completions), count)]
+    return [completions[start : start + group_size] for start in range(0, len(completions), group_size)]
 
 
 def _complete(
     model: AudioLM, maker: PromptMaker, prompts: Sequence[Prompt], sampling: Sampling, step: int
 ) -> list[list[int]]:
-    device, count, longest = model.lm_head.weight.device, sampling.num_generations, sampling.max_completion_length
-    batch = to_device(
-        pack([PromptWithCompletions(prompt) for prompt in prompts], maker.audio_id, model.mel_bins), device
-    )
+    """Returns all the prompts' completions in one list, prompt by prompt."""
+    device = model.lm_head.weight.device
+    examples = [PromptWithCompletions(prompt) for prompt in prompts]
+    batch = to_device(pack(examples, maker.audio_id, model.mel_bins), device)
     prompt_cache = KeyValueCache(batch.lengths, 0, device)
-    first_logits = model.logits(model.hidden(batch, cache=prompt_cache)[batch.boundaries[1:] - 1])  # (prompts, ids)
+    last_hidden = model.hidden(batch, cache=prompt_cache)[batch.boundaries[1:] - 1]  # (prompts, width)
+    first_logits = model.logits(last_hidden)  # (prompts, ids)
     # A placeholder has no clip to stand for, and the table's spare rows have no token.
     ids = torch.arange(first_logits.size(1), device=device)
     is_barred = (ids == maker.audio_id) | (ids >= maker.vocabulary.size)
-    seeds = [[sampling.seed % 2**32, sampling.seed >> 32, step, SOURCES.index(one.source), one.row] for one in prompts]
-    draws = np.concatenate([RandomState(seed).random_sample((count, longest)) for seed in seeds])
+    draws = np.concatenate([_uniform_draws(prompt, sampling, step) for prompt in prompts])  # (sequences, positions)
 
-    def decode_some(sequences: range) -> list[list[int]]:
-        owners = [sequence // count for sequence in sequences]
-        cache = prompt_cache.branch(len(sequences) // len(prompts), longest)
+    def decode_batch(sequences: range) -> list[list[int]]:
+        prompt_of_sequence = [sequence // sampling.num_generations for sequence in sequences]
+        cache = prompt_cache.branch(len(sequences) // len(prompts), sampling.max_completion_length)
         uniforms = torch.from_numpy(draws[sequences]).float().to(device)
 
         def pick(logits: Tensor, position: Tensor) -> Tensor:
@@ -73,8 +75,17 @@ def _complete(
         def next_logits(ids: Tensor) -> Tensor:
             return model.logits(model.hidden_after(ids, cache))
 
-        return decode(first_logits[owners], next_logits, pick, cache, sorted(maker.vocabulary.stop_ids))
+        return decode(first_logits[prompt_of_sequence], next_logits, pick, cache, sorted(maker.vocabulary.stop_ids))
 
-    # Several prompts fit in one batch whole. Only a lone prompt's completions can need several.
-    everyone, size = range(len(draws)), sampling.rollout_batch_size
-    return [ids for start in everyone[::size] for ids in decode_some(everyone[start : start + size])]
+    # Prompts are only taken together if all their completions fit in one batch. A lone prompt may need several.
+    completions = []
+    for start in range(0, len(draws), sampling.rollout_batch_size):
+        stop = min(start + sampling.rollout_batch_size, len(draws))
+        completions += decode_batch(range(start, stop))
+    return completions
+
+
+def _uniform_draws(prompt: Prompt, sampling: Sampling, step: int) -> np.ndarray:
+    """A random number for each token of each completion. Seeding by row makes them the same on any rank."""
+    seed = [sampling.seed % 2**32, sampling.seed >> 32, step, SOURCES.index(prompt.source), prompt.row]
+    return RandomState(seed).random_sample((sampling.num_generations, sampling.max_completion_length))

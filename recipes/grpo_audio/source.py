@@ -19,13 +19,16 @@ from recipes.grpo_audio.model import AudioLM
 
 
 def shard_and_load(model: AudioLM, cfg: CommonFlags, world: World, always_fsdp: bool = True) -> None:
-    """Shard first, so that each rank reads only its own slices. A collective.
+    """Shard first, so that each rank reads only its own slices. Every rank must call this.
 
     Without `always_fsdp`, one process alone does without FSDP, which is faster.
     """
     layout = match_layout(model, model.source, model.stored_as)
     tune(model, cfg, world.device)
-    (shard if always_fsdp else distribute)(model, model.blocks, cfg, world)
+    if always_fsdp:
+        shard(model, model.blocks, cfg, world)
+    else:
+        distribute(model, model.blocks, cfg, world)
     load_weights(model, model.source, layout)
 
 
@@ -46,12 +49,13 @@ def find_reference(model: AudioLM, beta: float, cfg: AudioFlags, world: World) -
     if not beta:
         return None
     if cfg.original_model_name_or_path is None:
-        return model if cfg.lora_rank and len(cfg.rates()) == 1 else AudioLM(model.source).eval()
+        only_adapters_train = cfg.lora_rank and len(cfg.rates()) == 1
+        return model if only_adapters_train else AudioLM(model.source).eval()
     folder = find_folder_once(cfg.original_model_name_or_path, world, "--original-model-name-or-path")
     reference = AudioLM(ModelFolder(folder)).eval()
     if reference.sizes.text_config.vocab_size != model.sizes.text_config.vocab_size:
         raise UserError(f"the reference in {folder} has another vocabulary than --load.")
-    match_layout(reference, reference.source, reference.stored_as)
+    match_layout(reference, reference.source, reference.stored_as)  # raises now if its weights do not fit
     return reference
 
 
@@ -64,7 +68,7 @@ def load_whole(folder: Path, device: torch.device, dtype: torch.dtype) -> AudioL
 def export_audio_model(
     model: AudioLM, trained: TrainedWeights, layout: Layout, reward_format: str, folder: Path
 ) -> None:
-    """In the source's own layout, with a record of the prompt's ending. `model` itself needs no weights."""
+    """Writes the source's own layout, with a record of --reward-format. `model` itself needs no weights."""
     record = "grpo-audio", {"reward_format": reward_format}
     write_export(model, trained, model.source, layout, model.source.path, folder, record)
 

@@ -24,13 +24,13 @@ ONE_PASS = 2**60  # a budget under which the loader gives each rank its share of
 
 
 def open_data(cfg: AudioFlags, maker: PromptMaker, world: World) -> tuple[AudioData, AudioData | None]:
-    """Training and validation rows. A collective."""
-    wants_more = cfg.original_data_file and (cfg.stage == "sft" or cfg.perturb_train)
-    paths = {
-        "safety": (cfg.reads_safety_rows and cfg.safe_data_file, "--safe-data-file"),
-        "task": (cfg.data_path, "--data-path"),
-        "original": (wants_more and cfg.original_data_file, "--original-data-file"),
-    }
+    """Returns the training and the validation rows. Every rank must call this."""
+    paths: dict[str, tuple[Path | None, str]] = {}  # by source, in the order that `Epoch` relies on
+    if cfg.reads_safety_rows:
+        paths["safety"] = (cfg.safe_data_file, "--safe-data-file")
+    paths["task"] = (cfg.data_path, "--data-path")
+    if cfg.stage == "sft" or cfg.perturb_train:
+        paths["original"] = (cfg.original_data_file, "--original-data-file")
 
     def open_file(source: str, path: Path, flag: str, wanted: int) -> RowFile:
         records = open_records(path, flag, world)
@@ -45,23 +45,34 @@ def open_data(cfg: AudioFlags, maker: PromptMaker, world: World) -> tuple[AudioD
         world.print(data.describe())
         return data
 
-    needs = "response" if cfg.stage == "sft" else None if cfg.reward else "solution"
+    needs = _needed_field(cfg)
     options = {"needs": needs, "skips_safety_rows": needs == "solution" and not cfg.safety_mixture}
     with all_problems_at_once() as attempt:
-        files = [
-            attempt(partial(open_file, name, path, flag, cfg.dataset_num))
-            for name, (path, flag) in paths.items()
-            if path
-        ]
-        train_data, val_data = attempt(lambda: open_rows([*filter(None, files)], **options, thorough=cfg.check)), None
+        files = []
+        for source, (path, flag) in paths.items():
+            if path and (file := attempt(partial(open_file, source, path, flag, cfg.dataset_num))):
+                files.append(file)
+        train_data = attempt(lambda: open_rows(files, **options, thorough=cfg.check))
+        val_data = None
         # A bad validation clip must show now, not at the first evaluation.
         if val_path := cfg.val_path:
             val_data = attempt(lambda: open_rows([open_file("validation", val_path, "--val-path", 0)], thorough=True))
     return train_data, val_data
 
 
+def _needed_field(cfg: AudioFlags) -> str | None:
+    """The field of a `Question` that training cannot do without. A reward of the user's own may need no solution."""
+    if cfg.stage == "sft":
+        return "response"
+    return None if cfg.reward else "solution"
+
+
 class Epoch:
-    """The rows that an epoch goes through, which come first. Each may bring a partner, drawn from the others."""
+    """An epoch goes through the first samples of the data. The remaining samples, if any, are the `partners`.
+
+    Each sample in a step brings one partner along. In the supervised stage, a safety row brings a task row.
+    In noise-robust GRPO, a prompt brings a row of --original-data-file.
+    """
 
     def __init__(self, data: AudioData, cfg: AudioFlags) -> None:
         self.data, self.cfg = data, cfg
@@ -74,9 +85,10 @@ class Epoch:
         self.partners = range(count, len(data.rows))
         if cfg.stage == "grpo" and 0 < len(self.partners) < min(cfg.global_batch_size, count):
             raise UserError("--original-data-file needs as many rows as a step has prompts.")
-        # At most: for the expected duration.
-        completions = cfg.num_generations * cfg.max_completion_length * (cfg.stage == "grpo")
-        self.lengths = [(length + completions) * (2 if self.partners else 1) for length in data.lengths[:count]]
+        # Upper bounds, from which the run's duration is estimated.
+        completion_tokens = cfg.num_generations * cfg.max_completion_length if cfg.stage == "grpo" else 0
+        prompts_per_sample = 2 if self.partners else 1
+        self.lengths = [(length + completion_tokens) * prompts_per_sample for length in data.lengths[:count]]
 
     def fingerprints(self) -> dict[str, str]:
         return {DATA: self.data.fingerprint}
@@ -100,9 +112,9 @@ class StepRows:
     replay: Replay | None
 
     def of_step(self, step: int) -> list[int]:
-        return (
-            self.replay.samples[step] if self.replay else self.epoch.with_partners(step, self.run.order.of_step(step))
-        )
+        if self.replay:
+            return self.replay.samples[step]
+        return self.epoch.with_partners(step, self.run.order.of_step(step))
 
 
 def step_prompts(run: Run, epoch: Epoch, replay: Replay | None) -> Iterator[tuple[int, list[Prompt]]]:
@@ -111,4 +123,5 @@ def step_prompts(run: Run, epoch: Epoch, replay: Replay | None) -> Iterator[tupl
     run.bad_steps.samples_of_step = lambda step: [epoch.place(sample) for sample in rows.of_step(step)]
     steps = replay.steps_within(run.steps) if replay else run.steps
     whole_share = replace(run.cfg, micro_batch_tokens=ONE_PASS, micro_batch_size=None)
-    return ((step, prompts) for step, (prompts,) in training_batches(epoch.data, rows, steps, whole_share, run.world))
+    batches = training_batches(epoch.data, rows, steps, whole_share, run.world)
+    return ((step, prompts) for step, (prompts,) in batches)

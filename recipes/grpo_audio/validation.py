@@ -18,30 +18,35 @@ from recipes.grpo_audio.steps import ONE_PASS
 
 @torch.no_grad()
 def validation_scores(model: AudioLM, data: AudioData, cfg: AudioFlags, world: World) -> dict[str, float]:
-    """A collective."""
-    maker, greedy = data.maker, Sampling(cfg.max_completion_length, cfg.rollout_batch_size)
-    texts, sums = {}, torch.zeros(2, device=world.device)
+    """Every rank must call this."""
+    maker = data.maker
+    greedy = Sampling(cfg.max_completion_length, cfg.rollout_batch_size)
+    batching = replace(cfg, micro_batch_tokens=ONE_PASS, micro_batch_size=cfg.rollout_batch_size)
+    texts = {}  # this rank's greedy answers, by row
+    sums = torch.zeros(2, device=world.device)  # the examples' summed loss, and their count
     model.eval()
-    for prompts in validation_batches(
-        data, replace(cfg, micro_batch_tokens=ONE_PASS, micro_batch_size=cfg.rollout_batch_size), world
-    ):
-        for prompt, (ids,) in zip(prompts, roll_out(model, maker, prompts, greedy), strict=True):
+    for prompts in validation_batches(data, batching, world):
+        completions = roll_out(model, maker, prompts, greedy)
+        for prompt, (ids,) in zip(prompts, completions, strict=True):
             texts[prompt.row] = maker.vocabulary.decode(ids, with_special=False)
-        answered = [
-            (prompt, text) for prompt in prompts if (text := prompt.question.response or prompt.question.solution)
-        ]
-        families = [PromptWithCompletions(prompt, [Completion(maker.response_ids(text))]) for prompt, text in answered]
-        for batch in (
-            to_device(one, world.device)
-            for one in plan_batches(families, False, maker.audio_id, model.mel_bins, cfg, world)
+
+        examples = []
+        for prompt in prompts:
+            if answer := prompt.question.response or prompt.question.solution:
+                examples.append(PromptWithCompletions(prompt, [Completion(maker.response_ids(answer))]))
+        for batch in plan_batches(
+            examples, perturbs=False, audio_id=maker.audio_id, mel_bins=model.mel_bins, cfg=cfg, world=world
         ):
+            batch = to_device(batch, world.device)
             sums[0] -= (model(batch) * batch.shares).sum()
-        sums[1] += len(families)
+        sums[1] += len(examples)
     model.train()
-    (total, count), everyones = (
-        world.sum(sums).tolist(),
-        {row: text for share in world.gather(texts) for row, text in share.items()},
-    )
+
+    summed_loss, example_count = world.sum(sums).tolist()
+    all_texts = {}
+    for texts_of_rank in world.gather(texts):
+        all_texts.update(texts_of_rank)
     rows = range(data.files["validation"].used)  # also those that were skipped, which count as wrong
-    scores = summarise((data.question("validation", row), everyones.get(row)) for row in rows)
-    return {"val_loss": total / (count or math.nan)} | {f"val_{name}": score for name, score in scores.items()}
+    scores = summarise((data.question("validation", row), all_texts.get(row)) for row in rows)
+    val_loss = summed_loss / (example_count or math.nan)
+    return {"val_loss": val_loss} | {f"val_{name}": score for name, score in scores.items()}
