@@ -48,7 +48,8 @@ class Answerer:
     """A whole model on one device, answering greedily."""
 
     def __init__(self, folder: Path, processor: Path | None = None, precision: Precision = "auto") -> None:
-        source, self.device = ModelFolder(folder), pick_device()
+        source = ModelFolder(folder)
+        self.device = pick_device()
         self.model, self.chat = build_model(source, processor or folder)
         self.model.requires_grad_(False).eval()
         load_unsharded(self.model, source, self.model.stored_as, self.device, compute_dtype(precision, self.device))
@@ -57,11 +58,13 @@ class Answerer:
     def answer(self, conversation: Conversation, max_new_tokens: int = 256) -> str:
         """The model's own answer to the conversation's last question."""
         prompt = pack([self.chat.encode_prompt(conversation)], self.chat, run_tower=False)
-        # A picture takes fewer positions than tokens.
+        # A picture takes fewer positions than tokens, so a new token's position lags behind its index.
         lag = len(prompt.input_ids) - int(prompt.position_ids.max()) - 1
-        one_token = to_device(pack([Sample([0], [False], [])], self.chat, run_tower=False), self.device)
+        # Each decoding step reuses this batch, with its own id and position.
+        dummy = Sample(ids=[0], is_target=[False], images=[])
+        one_token = to_device(pack([dummy], self.chat, run_tower=False), self.device)
         cache = KeyValueCache(prompt.lengths, max_new_tokens, self.device)
-        # There is no picture to put in a placeholder's place.
+        # The image placeholder must never be generated, since no picture could fill it.
         barred = torch.tensor([self.chat.image_token_id], device=self.device)
 
         def next_logits(ids: Tensor) -> Tensor:
@@ -87,7 +90,8 @@ def main(cfg: Config) -> None:
     except UserError as error:
         raise UserError(f"--question and --image: {error}") from None
     processor = find_folder(cfg.processor_path, "--processor-path") if cfg.processor_path else None
-    print(Answerer(find_folder(cfg.load), processor, cfg.precision).answer(conversation, cfg.max_new_tokens))
+    answerer = Answerer(find_folder(cfg.load), processor, cfg.precision)
+    print(answerer.answer(conversation, cfg.max_new_tokens))
 
 
 if __name__ == "__main__":

@@ -47,7 +47,9 @@ class ChatFormat(ABC):
         tokenizer.no_truncation()
         self.tokenizer = tokenizer
         special = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
-        self._special_start = re.compile(f"(?=(?:{'|'.join(map(re.escape, special))}))(.)", re.DOTALL)
+        # Matches the first character of any special token's spelling. A CUT is put after it.
+        any_special = "|".join(map(re.escape, special))
+        self._special_start = re.compile(f"(?=(?:{any_special}))(.)", re.DOTALL)
 
     @abstractmethod
     def render(self, messages: list[Message], add_generation_prompt: bool) -> str: ...
@@ -80,7 +82,11 @@ class ChatFormat(ABC):
         def starting_at(question: int) -> Sample:
             return self._encode_whole(system + messages[question:])
 
-        dropped = bisect_left(questions[:-1], True, key=lambda question: len(starting_at(question).ids) <= max_length)
+        def fits(question: int) -> bool:
+            return len(starting_at(question).ids) <= max_length
+
+        # Keep the longest tail of the conversation that fits, or else the last turn alone.
+        dropped = bisect_left(questions[:-1], True, key=fits)
         sample = starting_at(questions[dropped])
         if not any(sample.is_target[:max_length]):
             return replace(sample, is_target=[False] * len(sample.ids))
@@ -106,13 +112,14 @@ class ChatFormat(ABC):
                 # A template may put a newline after the end-of-turn token, where generation has stopped.
                 spans.append((before, through.rstrip()))
 
-        text, pictures = spans[-1][1], pictures_in(messages)
+        _, text = spans[-1]  # the whole conversation, through its last answer
+        pictures = pictures_in(messages)
         if text.count(self.image_mark) != len(pictures):
             raise UserError(f"the chat template does not write {self.image_mark} once for each image.")
         image_texts = (self._image_text_of(path) for path in pictures)
         ids: list[int] = []
         is_target: list[bool] = []
-        done = 0
+        done = 0  # characters of `text` that are tokenised so far
         for before, through in spans:
             if not (through.startswith(before) and text.startswith(through)):
                 raise UserError(
@@ -120,7 +127,8 @@ class ChatFormat(ABC):
                     "cannot be found in it. Try --last-turn-only, or another template by --processor-path."
                 )
             prompt = re.sub(re.escape(self.image_mark), lambda _: next(image_texts), text[done : len(before)])
-            for piece, is_answer in ((prompt, False), (through[len(before) :], True)):
+            answer = through[len(before) :]
+            for piece, is_answer in ((prompt, False), (answer, True)):
                 piece_ids = self._tokenize(piece)
                 ids += piece_ids
                 is_target += [is_answer] * len(piece_ids)
@@ -144,7 +152,10 @@ class ChatFormat(ABC):
             raise UserError(f"{path} ({width}x{height}): {error}") from None
 
     def _tokenize(self, text: str) -> list[int]:
-        return [id_ for piece in text.split(CUT) for id_ in self.tokenizer.encode(piece, add_special_tokens=False).ids]
+        ids = []
+        for piece in text.split(CUT):
+            ids += self.tokenizer.encode(piece, add_special_tokens=False).ids
+        return ids
 
 
 def _messages_to_learn(conversation: Conversation, last_turn_only: bool) -> list[ChatMessage]:

@@ -23,11 +23,12 @@ class Conversation:
 
     @classmethod
     def from_messages(cls, messages: list[Message]) -> "Conversation":
-        first = 1 if messages[0].role == "system" else 0
+        has_system = messages[0].role == "system"
+        dialogue = messages[1:] if has_system else messages
         turns = []
-        for question, answer in zip(messages[first::2], messages[first + 1 :: 2], strict=True):
+        for question, answer in zip(dialogue[::2], dialogue[1::2], strict=True):
             turns.append(Turn(_as_text(question), _as_text(answer), tuple(pictures_in([question]))))
-        conversation = cls(tuple(turns), system=_as_text(messages[0]) if first else None)
+        conversation = cls(tuple(turns), system=_as_text(messages[0]) if has_system else None)
         conversation._messages.extend(messages)
         return conversation
 

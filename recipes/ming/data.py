@@ -32,7 +32,7 @@ class Measured(NamedTuple):
 
 
 class ChatData:
-    """Making one is a collective: the ranks share the scan, which reads only headers unless it is `thorough`.
+    """Every rank must construct this: the ranks share the scan, which reads only headers unless it is `thorough`.
 
     `chat_identity` is whatever tells this chat format from another, for the scan's cache.
     """
@@ -50,23 +50,28 @@ class ChatData:
         always_run_tower: bool = False,
         thorough: bool = False,
     ) -> None:
-        self.path, self.chat, self.records = path, chat, IndexedRecords(path, world)
-        self.fingerprint, self.media_folders = self.records.fingerprint, media_folders(path, cfg.data_dir)
-        self.max_length, self.last_turn_only = max_length, last_turn_only
-        self.always_run_tower, self.thorough = always_run_tower, thorough
+        self.path = path
+        self.chat = chat
+        self.records = IndexedRecords(path, world)
+        self.fingerprint = self.records.fingerprint
+        self.media_folders = media_folders(path, cfg.data_dir)
+        self.max_length = max_length
+        self.last_turn_only = last_turn_only
+        self.always_run_tower = always_run_tower
+        self.thorough = thorough
 
-        key = [self.fingerprint, chat_identity, max_length, last_turn_only, code_fingerprint(__file__)]
-        rows, problems = scan(path, len(self.records), self._measure, key, cfg, world, self._media_of, thorough)
+        cache_key = [self.fingerprint, chat_identity, max_length, last_turn_only, code_fingerprint(__file__)]
+        rows, problems = scan(path, len(self.records), self._measure, cache_key, cfg, world, self._media_of, thorough)
         measured = [Measured(*row) for row in rows if row]
         if problems:
-            problems |= {one.record: one.unreadable for one in measured if one.unreadable}
+            problems |= {sample.record: sample.unreadable for sample in measured if sample.unreadable}
             raise bad_records(problems, self.records.place, len(self.records))
         # Unreadable samples keep their places, so that repairing a file does not shift the order.
-        self.samples = [one for one in measured if one.targets or one.unreadable]
-        self.too_long = [one for one in measured if not (one.targets or one.unreadable)]
-        self.lengths = [one.tokens for one in self.samples]
+        self.samples = [sample for sample in measured if sample.targets or sample.unreadable]
+        self.too_long = [sample for sample in measured if not (sample.targets or sample.unreadable)]
+        self.lengths = [sample.tokens for sample in self.samples]
         self.bad = BadSamples(len(measured), cfg)
-        unreadable = {index: one.unreadable for index, one in enumerate(self.samples) if one.unreadable}
+        unreadable = {index: sample.unreadable for index, sample in enumerate(self.samples) if sample.unreadable}
         self.bad.add({index: f"{self.place(index)}: {fault}" for index, fault in unreadable.items()}, world)
         if len(unreadable) == len(self.samples):
             skipped = self._describe_too_long() if self.too_long else ""
@@ -85,7 +90,7 @@ class ChatData:
         return replace(encoded, number=sample), [load_image(path, self.chat.upright) for path in encoded.images]
 
     def record(self, sample: int) -> Any:
-        """As it stands in the file, with any keys of the user's own."""
+        """The sample's record as it stands in the file, with any keys of the user's own."""
         return self.records.value(self.samples[sample].record)
 
     def collate(self, loaded: list[tuple[Sample, list[Image]]], on_all_ranks: list[int]) -> Batch:
@@ -97,29 +102,39 @@ class ChatData:
 
     def tokens_around_pictures(self) -> list[int]:
         """For each sample, a bound on the tokens that come from the tower."""
-        return [one.tokens - one.targets if one.images else 0 for one in self.samples]
+        return [sample.tokens - sample.targets if sample.images else 0 for sample in self.samples]
 
     def describe(self) -> str:
+        images = sum(sample.images for sample in self.samples)
+        targets = sum(sample.targets for sample in self.samples)
+        shortened = sum(sample.is_shortened for sample in self.samples)
         summary = (
-            f"{self.path}: {len(self.samples):,} samples, {sum(one.images for one in self.samples):,} images, "
-            f"{sum(self.lengths):,} tokens, {sum(one.targets for one in self.samples):,} of them targets. "
+            f"{self.path}: {len(self.samples):,} samples, {images:,} images, "
+            f"{sum(self.lengths):,} tokens, {targets:,} of them targets. "
             f"{describe_lengths(self.lengths)} "
-            f"Shortened to fit: {sum(one.is_shortened for one in self.samples):,}."
+            f"Shortened to fit: {shortened:,}."
         )
         return f"{summary}\n{self._describe_too_long()}" if self.too_long else summary
 
     def show_sample(self) -> str:
         """The first sample with a picture, or else the first, with its targets in [[double brackets]]."""
-        record = max(self.samples, key=lambda one: (not one.unreadable, one.images > 0)).record
+        record = max(self.samples, key=lambda sample: (not sample.unreadable, sample.images > 0)).record
         sample = self._encode(record)
+
+        def kind_of(token: tuple[int, bool]) -> tuple[bool, bool]:
+            id_, is_target = token
+            return is_target, id_ == self.chat.image_token_id
+
         text = ""
-        for (is_target, is_image), run in groupby(
-            zip(sample.ids, sample.is_target, strict=True),
-            key=lambda token: (token[1], token[0] == self.chat.image_token_id),
-        ):
+        for (is_target, is_image), run in groupby(zip(sample.ids, sample.is_target, strict=True), key=kind_of):
             ids = [id_ for id_, _ in run]
             piece = self.chat.tokenizer.decode(ids[:1] if is_image else ids, skip_special_tokens=False)
-            text += f"{piece}*{len(ids)}" if is_image else f"[[{piece}]]" if is_target else piece
+            if is_image:
+                text += f"{piece}*{len(ids)}"
+            elif is_target:
+                text += f"[[{piece}]]"
+            else:
+                text += piece
         return f"{self.records.place(record)}, with its targets in [[brackets]]:\n{text}"
 
     def _encode(self, record: int) -> Sample:
@@ -135,26 +150,28 @@ class ChatData:
         except MediaError as error:
             return Measured(record, tokens=1, images=len(self._media_of(record)), unreadable=str(error))
         measured = Measured(record, len(sample.ids), sum(sample.is_target), len(sample.images), sample.is_shortened)
-        try:
-            for path in sample.images if self.thorough and measured.targets else []:
-                load_image(path, self.chat.upright)
-        except MediaError as error:
-            return measured._replace(unreadable=str(error))
+        if self.thorough and measured.targets:
+            try:
+                for path in sample.images:
+                    load_image(path, self.chat.upright)
+            except MediaError as error:
+                return measured._replace(unreadable=str(error))
         return measured
 
     def _describe_too_long(self) -> str:
         heading = f"Skipped {len(self.too_long):,}, as no answer token fits in --seq-length {self.max_length}:"
-        places = [f"{self.records.place(one.record)}: {one.tokens} tokens" for one in self.too_long]
+        places = [f"{self.records.place(sample.record)}: {sample.tokens} tokens" for sample in self.too_long]
         return list_problems(heading, places)
 
 
 def open_data(cfg: Any, chat: ChatFormat, chat_identity: Any, world: World) -> tuple[ChatData, ChatData | None]:
-    """Training and validation samples. A collective."""
+    """Returns the training and the validation samples. Every rank must call this."""
 
     def open_file(path: Path, thorough: bool) -> ChatData:
         options = {"max_length": cfg.seq_length, "last_turn_only": cfg.last_turn_only, "thorough": thorough}
-        # Or a pass without pictures would have no backward pass.
-        data = ChatData(path, chat, chat_identity, cfg, world, always_run_tower="llm" not in cfg.rates(), **options)
+        # With the language model frozen, a pass that skipped the tower would have nothing to backpropagate into.
+        is_llm_frozen = "llm" not in cfg.rates()
+        data = ChatData(path, chat, chat_identity, cfg, world, always_run_tower=is_llm_frozen, **options)
         world.print(data.describe())
         return data
 

@@ -84,7 +84,9 @@ def report(start: Path, run: Path) -> None:
 def exact_answers(model: Path, records: Path) -> float:
     answerer = Answerer(model)
     conversations = [parse_conversation(record.value, [records.parent]) for record in read_records(records)]
-    right = [answerer.answer(one, max_new_tokens=4) == one.turns[-1].answer for one in conversations]
+    right = []
+    for conversation in conversations:
+        right.append(answerer.answer(conversation, max_new_tokens=4) == conversation.turns[-1].answer)
     return sum(right) / len(right)
 
 
@@ -96,10 +98,13 @@ def _write_model_and_data(folder: Path) -> None:
 
     (folder / "images").mkdir()
     generator = random.Random(0)
-    training = [_several_turns(generator, folder, f"train-{n}") for n in range(TRAINING_PICTURES)]
+    training = [_several_turns(generator, folder, f"train-{number}") for number in range(TRAINING_PICTURES)]
     write_json_lines(folder / "train.jsonl", training)
-    held_out = [_draw(generator, folder, f"val-{n}") for n in range(HELD_OUT_PICTURES)]
-    write_json(folder / "val.json", [_record(image, [turn]) for image, turns in held_out for turn in turns])
+    held_out = []
+    for number in range(HELD_OUT_PICTURES):
+        image, turns = _draw(generator, folder, f"val-{number}")
+        held_out += [_record(image, [turn]) for turn in turns]
+    write_json(folder / "val.json", held_out)
 
 
 def _several_turns(generator: random.Random, folder: Path, name: str) -> dict[str, Any]:
@@ -117,7 +122,9 @@ def _record(image: str, turns: list[tuple[str, str]]) -> dict[str, Any]:
 
 def _draw(generator: random.Random, folder: Path, name: str) -> tuple[str, list[tuple[str, str]]]:
     """Save a picture. Returns its path, and every question with its answer."""
-    colour, shape, corner = (generator.choice(options) for options in (list(COLOURS), SHAPES, CORNERS))
+    colour = generator.choice(list(COLOURS))
+    shape = generator.choice(SHAPES)
+    corner = generator.choice(CORNERS)
     x = SIDE * (3 if "right" in corner else 1) / 4 + generator.uniform(-2, 2)
     y = SIDE * (3 if "bottom" in corner else 1) / 4 + generator.uniform(-2, 2)
     r = generator.uniform(9, 12)

@@ -14,18 +14,22 @@ def routed_experts(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor,
 
     x (tokens, width); choices and weights (tokens, k);
     gate_up (experts, 2 * inner, width); down (experts, width, inner).
+    A slot is one token's visit to one of its k experts.
     """
-    (tokens, k), experts = choices.shape, len(gate_up)
+    tokens, k = choices.shape
+    experts = len(gate_up)
     # A few zero tokens visit every expert: on some GPUs grouped_mm leaves garbage in the
     # gradient of an empty group (pytorch/pytorch#172439).
-    spare = -(-experts // k)
+    spare = (experts + k - 1) // k
     visits = torch.arange(spare * k, device=x.device) % experts
-    x, weights = F.pad(x, (0, 0, 0, spare)), F.pad(weights, (0, 0, 0, spare))
+    x = F.pad(x, (0, 0, 0, spare))
+    weights = F.pad(weights, (0, 0, 0, spare))
 
     sorted_choices, order = _sort(torch.cat([choices.flatten(), visits]))  # (slots,)
     inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
     ends = torch.searchsorted(sorted_choices, torch.arange(experts, device=x.device), right=True, out_int32=True)
-    token_of_slot, slots_of_token = order // k, inverse.view(-1, k)
+    token_of_slot = order // k  # (slots,)
+    slots_of_token = inverse.view(-1, k)  # (tokens + spare, k)
 
     slots = _Spread.apply(x, token_of_slot, slots_of_token)  # (slots, width), expert by expert
     gate, up = _grouped_linear(slots, gate_up, ends).chunk(2, dim=-1)
@@ -67,7 +71,7 @@ def _sort_shapes(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """The rows of x up to ends[e], from the end before, times weight[e] transposed."""
+    """Multiplies each expert's rows of x by weight[expert] transposed. Its rows stop at ends[expert]."""
     if any(width * x.element_size() % 16 != 0 for width in weight.shape[1:]):
         return _linear_by_expert(x, weight, ends, "their widths are not multiples of 16 bytes")
     if x.device.type == "npu":
@@ -81,8 +85,11 @@ def _grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 @torch.compiler.disable  # the split sizes change with every call
 def _linear_by_expert(x: Tensor, weight: Tensor, ends: Tensor, reason: str = "the caller asks for it") -> Tensor:
     fallbacks.note("looped_experts", reason)
-    # A projection of memory runs on the meta device, which has no values, and shares the rows out evenly.
-    groups = x.tensor_split(len(weight)) if x.is_meta else x.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
+    if x.is_meta:  # memory is estimated on tensors without values, so the rows are shared out evenly
+        groups = x.tensor_split(len(weight))
+    else:
+        rows_per_expert = ends.diff(prepend=ends.new_zeros(1))
+        groups = x.split(rows_per_expert.tolist())
     return torch.cat([F.linear(rows, matrix) for rows, matrix in zip(groups, weight.unbind(), strict=True)])
 
 
@@ -96,7 +103,8 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, slots: Tensor) -> tuple[Tensor, None, None]:
-        return slots[ctx.saved_tensors[0]].sum(1), None, None
+        (slots_of_token,) = ctx.saved_tensors
+        return slots[slots_of_token].sum(1), None, None
 
 
 class _Collect(torch.autograd.Function):
@@ -107,4 +115,5 @@ class _Collect(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, tokens: Tensor) -> tuple[Tensor, None, None]:
-        return tokens[ctx.saved_tensors[0]], None, None
+        (token_of_slot,) = ctx.saved_tensors
+        return tokens[token_of_slot], None, None

@@ -41,9 +41,8 @@ def main(cfg: Config) -> None:
     processor_folder = find_folder(processor, "--processor-path") if processor else source.path
 
     model, _ = build_model(source, processor_folder)
-    model.choose_what_trains(
-        {model.part_of(name) for name in checkpoint.state["trained"]}, lora_flags(checkpoint.state["run"]["flags"])
-    )
+    trained_parts = {model.part_of(name) for name in checkpoint.state["trained"]}
+    model.choose_what_trains(trained_parts, lora_flags(checkpoint.state["run"]["flags"]))
     layout = match_layout(model, source, model.stored_as)
     write_export(model, read_weights(checkpoint), source, layout, processor_folder, cfg.save)
     print(f"The model of step {checkpoint.step} is in {cfg.save}")

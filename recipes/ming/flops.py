@@ -14,8 +14,9 @@ class FlopCounter:
     """A weight costs 2 operations a token going forward, 2 for its input's gradient and 2 for its own."""
 
     def __init__(self, model: "VisionLanguageModel") -> None:
-        self.model, shape = model, model.shape
-        self.tower_trains = any(p.requires_grad for p in model.parts.tower_blocks.parameters())
+        self.model = model
+        shape = model.shape
+        self.tower_trains = any(weight.requires_grad for weight in model.parts.tower_blocks.parameters())
         self.per_target = _cost(model.parts.head.weight, has_backward=True)
 
         self.per_token = 0.0
@@ -35,8 +36,12 @@ class FlopCounter:
         model = self.model
         # A query-key pair costs 4 operations per unit of width forward, and twice that backward.
         pairs = sum(length * (length + 1) // 2 for length in batch.lengths) * len(model.parts.layers)
-        flops = 12 * pairs * model.shape.attention_width + self.per_token * sum(batch.lengths)
-        flops += self.per_target * len(batch.target_ids) + self.per_image_token * len(batch.image_positions)
+        attention = 12 * pairs * model.shape.attention_width
+        layers = self.per_token * sum(batch.lengths)
+        head = self.per_target * len(batch.target_ids)
+        tower_and_projector = self.per_image_token * len(batch.image_positions)
+        flops = attention + layers
+        flops += head + tower_and_projector
         if batch.images is not None and len(batch.image_positions):
             per_pair = (12 if self.tower_trains else 4) * model.shape.tower_width
             flops += per_pair * model.tower_attention_pairs(batch.images)
@@ -44,4 +49,11 @@ class FlopCounter:
 
 
 def _cost(weight: nn.Parameter, has_backward: bool) -> int:
-    return 2 * weight.numel() * (1 + has_backward + weight.requires_grad) if weight.ndim > 1 else 0
+    if weight.ndim <= 1:  # biases and norms are not counted
+        return 0
+    products = 1  # the forward pass
+    if has_backward:  # the input's gradient
+        products += 1
+    if weight.requires_grad:  # the weight's gradient
+        products += 1
+    return 2 * weight.numel() * products

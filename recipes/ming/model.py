@@ -59,7 +59,7 @@ class VisionLanguageModel(nn.Module, ABC):
 
     @abstractmethod
     def encode_images(self, images: TowerInputs) -> list[Tensor]:
-        """Each (image tokens, width): the embeddings, then any to add after the first layers."""
+        """Returns tensors (image tokens, width): the embeddings, then any that are added after the first layers."""
 
     @abstractmethod
     def layer_inputs(self, hidden: Tensor, batch: Batch) -> dict[str, Any]:
@@ -76,7 +76,8 @@ class VisionLanguageModel(nn.Module, ABC):
         hidden, expert_counts = self._decode(batch)
         hidden = self.parts.final_norm(hidden.index_select(0, batch.target_positions))  # (targets, width)
         log_probs = self.target_log_probs.in_chunks(hidden, self.parts.head.weight, batch.target_ids)
-        return Prediction(log_probs, expert_counts * bool(batch.lengths))
+        has_samples = bool(batch.lengths)  # a filler's choices of experts must not be counted
+        return Prediction(log_probs, expert_counts * has_samples)
 
     def logits(self, batch: Batch, last_only: bool = False, cache: KeyValueCache | None = None) -> Tensor:
         """(tokens, vocabulary), on a model that is not sharded."""
@@ -87,7 +88,11 @@ class VisionLanguageModel(nn.Module, ABC):
         embeddings = self.parts.embedding(batch.input_ids)  # (tokens, width)
         media = [] if batch.images is None else self.encode_images(batch.images)
         hidden = insert_media(embeddings, media, batch.image_positions)
-        inputs = self.layer_inputs(hidden, batch) | attention_arguments(batch.boundaries, batch.lengths) | attention
+        inputs = {
+            **self.layer_inputs(hidden, batch),
+            **attention_arguments(batch.boundaries, batch.lengths),
+            **attention,
+        }
         hidden, counts = run_layers(self.parts.layers, hidden, media, batch.image_positions, **inputs)
         return hidden, torch.stack(counts) if counts else hidden.new_zeros(0, 0, 0, dtype=torch.int32)
 
@@ -104,15 +109,22 @@ class VisionLanguageModel(nn.Module, ABC):
         return FlopCounter(self)
 
     def part_of(self, name: str) -> str:
-        return next((part for part, prefixes in self.part_prefixes.items() if name.startswith(prefixes)), "llm")
+        for part, prefixes in self.part_prefixes.items():
+            if name.startswith(prefixes):
+                return part
+        return "llm"
 
     def gradient_group(self, name: str) -> str:
         """Layers of one kind share a gradient norm in the metrics."""
         if (part := self.part_of(name)) != "llm":
             return part
-        module = name_without_lora(name).split(".lora_")[0].removesuffix(".weight").removesuffix(".bias")
-        kinds = [kind for kind in ("shared_experts", "experts", "norm") if kind in module]
-        return kinds[0] if kinds else module.rpartition(".")[2]
+        path, _, _ = name_without_lora(name).partition(".lora_")
+        module = path.removesuffix(".weight").removesuffix(".bias")
+        for kind in ("shared_experts", "experts", "norm"):
+            if kind in module:
+                return kind
+        _, _, layer_name = module.rpartition(".")
+        return layer_name
 
     def choose_what_trains(self, parts: Container[str], cfg: LoraFlags) -> None:
         """With LoRA, `llm` means adapters on attention and on the MLP that every token passes."""

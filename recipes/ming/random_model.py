@@ -83,14 +83,16 @@ def write_settings(
 
 
 def write_random_weights(folder: Path, seed: int = 0, device: str = "cpu") -> None:
-    """For the settings that are already in the folder."""
+    """Writes weights that fit the settings which are already in the folder."""
     model, _ = build_model(ModelFolder(folder), folder)
     shards: list[dict[str, tuple[int, ...]]] = [{}]
     for name, parameter in model.named_parameters():
-        if 2 * sum(map(math.prod, shards[-1].values())) > SHARD_BYTES:
+        shard_bytes = 2 * sum(math.prod(shape) for shape in shards[-1].values())  # in bf16
+        if shard_bytes > SHARD_BYTES:
             shards.append({})
         keys = model.stored_as(name, parameter.shape).keys
-        shards[-1] |= dict.fromkeys(keys, (len(parameter) // len(keys), *parameter.shape[1:]))
+        rows_per_key = len(parameter) // len(keys)  # stacked experts are stored one matrix to a key
+        shards[-1] |= dict.fromkeys(keys, (rows_per_key, *parameter.shape[1:]))
 
     generator = torch.Generator(device).manual_seed(seed)
     weight_map: dict[str, str] = {}

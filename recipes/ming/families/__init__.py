@@ -14,7 +14,7 @@ MODEL_TYPES = ("bailingmm", *QWEN_TYPES, "smolvlm")
 
 
 def build_model(source: ModelFolder, processor: Path) -> tuple[VisionLanguageModel, ChatFormat]:
-    """The model has no weights yet. Imports are inside, since each family's take seconds."""
+    """The model has no weights yet. A family is imported only when needed, since each takes seconds."""
     model_type = source.config.get("model_type")
     with parameters_on_meta():
         if model_type == "bailingmm":

@@ -25,7 +25,8 @@ class Ming(VisionLanguageModel):
         self.linear_proj = nn.Sequential(nn.Linear(config.tower.out_hidden_size, sizes.hidden_size))
         for _ in range(config.projector_depth - 1):
             self.linear_proj.append(nn.GELU()).append(nn.Linear(sizes.hidden_size, sizes.hidden_size))
-        decoder, head = Decoder(sizes), nn.Linear(sizes.hidden_size, sizes.vocab_size, bias=False)
+        decoder = Decoder(sizes)
+        head = nn.Linear(sizes.hidden_size, sizes.vocab_size, bias=False)
         self.model = nn.ModuleDict({"model": decoder, "lm_head": head})
 
         self.parts = Parts(decoder.word_embeddings, decoder.layers, decoder.norm, head, self.vision.blocks)
@@ -53,4 +54,7 @@ class Ming(VisionLanguageModel):
         if not owner.endswith(".experts"):
             return Stored([name])
         matrices = ("gate_proj", "up_proj") if stack == "gate_up" else ("down_proj",)
-        return Stored([f"{owner}.{e}.{matrix}.weight" for e in range(self.sizes.num_experts) for matrix in matrices])
+        keys = []
+        for expert in range(self.sizes.num_experts):
+            keys += [f"{owner}.{expert}.{matrix}.weight" for matrix in matrices]
+        return Stored(keys)

@@ -37,7 +37,8 @@ class MingChat(ChatFormat):
 
     def __init__(self, folder: Path, config: MingConfig) -> None:
         super().__init__(_read_tokenizer(folder, config))
-        self.image_token_id, self.tower = config.decoder.image_patch_token, config.tower
+        self.image_token_id = config.decoder.image_patch_token
+        self.tower = config.tower
         self.unit = self.tower.patch_size * self.tower.spatial_merge_size
         settings = read_json_object(_processor_file(folder, "preprocessor_config.json"))
         try:
@@ -52,11 +53,15 @@ class MingChat(ChatFormat):
         for message in messages:
             text += f"<role>{ROLE_NAMES[message['role']]}</role>"
             text += "".join(part.get("text", self.image_mark) for part in message["content"])
-            text += "<|endoftext|>" if message["role"] == "assistant" else ""
-        return text + ("<role>ASSISTANT</role>" if add_generation_prompt else "")
+            if message["role"] == "assistant":
+                text += "<|endoftext|>"
+        if add_generation_prompt:
+            text += "<role>ASSISTANT</role>"
+        return text
 
     def image_text(self, height: int, width: int) -> str:
-        tokens = math.prod(self._sizes(height, width)[-1]) // self.unit**2
+        _, final_size = self._sizes(height, width)
+        tokens = math.prod(final_size) // self.unit**2
         return f"<image>{'<imagePatch>' * tokens}</image>\n"
 
     def tower_inputs(self, images: list[Image.Image]) -> tuple[TowerInputs, int]:
@@ -69,6 +74,7 @@ class MingChat(ChatFormat):
         return qwen_positions.positions(self.tower, samples, images, self.image_token_id)
 
     def _sizes(self, height: int, width: int) -> list[tuple[int, int]]:
+        """The height and width after each of the two resizings."""
         first = fit(height, width, self.unit, *FIRST_RESIZE_PIXELS)
         return [first, fit(*first, self.unit, *self.pixel_bounds)]
 

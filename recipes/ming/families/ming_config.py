@@ -10,15 +10,31 @@ from common.pretrained.model_folder import ModelFolder
 
 # Other values need code that Ming-Lite-Omni v1.5 does not use. A key that is absent counts as right.
 IMPLEMENTED = {
-    **dict.fromkeys(["multi_gate", "norm_topk_prob"], True),
-    **dict.fromkeys(["norm_head", "use_bias", "use_qkv_bias", "tie_word_embeddings"], False),
-    **dict.fromkeys(["first_k_dense_replace", "attention_dropout", "embedding_dropout", "output_dropout"], 0),
+    "multi_gate": True,
+    "norm_topk_prob": True,
+    "norm_head": False,
+    "use_bias": False,
+    "use_qkv_bias": False,
+    "tie_word_embeddings": False,
+    "first_k_dense_replace": 0,
+    "attention_dropout": 0,
+    "embedding_dropout": 0,
+    "output_dropout": 0,
     "hidden_act": "silu",
     "head_dim": 128,  # the split of the rotary frequencies among the three axes is written for it
 }
 TOWER_KEYS = (
-    *("depth", "hidden_size", "hidden_act", "intermediate_size", "num_heads", "out_hidden_size"),
-    *("patch_size", "temporal_patch_size", "spatial_merge_size", "window_size", "fullatt_block_indexes"),
+    "depth",
+    "hidden_size",
+    "hidden_act",
+    "intermediate_size",
+    "num_heads",
+    "out_hidden_size",
+    "patch_size",
+    "temporal_patch_size",
+    "spatial_merge_size",
+    "window_size",
+    "fullatt_block_indexes",
 )
 
 
@@ -50,14 +66,15 @@ class MingConfig:
 
 
 def read_config(source: ModelFolder) -> MingConfig:
-    llm, vision = (source.config.get(key) or {} for key in ("llm_config", "vision_config"))
+    llm = source.config.get("llm_config") or {}
+    vision = source.config.get("vision_config") or {}
     decoder_keys = [field.name for field in fields(DecoderConfig)]
-    problems = [
-        f"llm_config.{key} is {llm[key]!r}; only {value!r} is supported"
-        for key, value in IMPLEMENTED.items()
-        if llm.get(key, value) != value
-    ]
-    if (rope := (llm.get("rope_scaling") or {}).get("type")) != "3D":
+    problems = []
+    for key, value in IMPLEMENTED.items():
+        if llm.get(key, value) != value:
+            problems.append(f"llm_config.{key} is {llm[key]!r}; only {value!r} is supported")
+    rope = (llm.get("rope_scaling") or {}).get("type")
+    if rope != "3D":
         problems.append(f"llm_config.rope_scaling.type is {rope!r}; only '3D' is supported")
     problems += [f"llm_config.{key} must be a number" for key in decoder_keys if type(llm.get(key)) not in (int, float)]
     problems += [f"vision_config.{key} is missing" for key in TOWER_KEYS if vision.get(key) is None]

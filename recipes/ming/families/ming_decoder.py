@@ -20,8 +20,10 @@ def rotary_angles(position_ids: Tensor, theta: float) -> tuple[Tensor, Tensor]:
     """Cosines and sines, each (tokens, 1, 64) in float32, from positions (3, tokens)."""
     count = sum(FREQUENCIES_PER_AXIS)
     frequencies = 1.0 / theta ** (torch.arange(count, device=position_ids.device).float() / count)
-    by_axis = zip(position_ids.float(), frequencies.split(FREQUENCIES_PER_AXIS), strict=True)
-    angles = torch.cat([torch.outer(positions, some) for positions, some in by_axis], dim=1)[:, None]
+    by_axis = []
+    for positions, axis_frequencies in zip(position_ids.float(), frequencies.split(FREQUENCIES_PER_AXIS), strict=True):
+        by_axis.append(torch.outer(positions, axis_frequencies))  # (tokens, this axis's frequencies)
+    angles = torch.cat(by_axis, dim=1)[:, None]
     return angles.cos(), angles.sin()
 
 
@@ -33,7 +35,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class RMSNorm(nn.Module):
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(config.hidden_size)), config.rms_norm_eps
+        self.weight = nn.Parameter(torch.ones(config.hidden_size))
+        self.eps = config.rms_norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype)
@@ -44,12 +47,13 @@ class Attention(nn.Module):
         super().__init__()
         self.heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
         self.query_key_value = nn.Linear(config.hidden_size, sum(self.heads) * config.head_dim, bias=False)
-        self.dense = nn.Linear(self.heads[0] * config.head_dim, config.hidden_size, bias=False)
+        self.dense = nn.Linear(config.num_attention_heads * config.head_dim, config.hidden_size, bias=False)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, **packing: Any) -> Tensor:
         heads = self.query_key_value(x).unflatten(-1, (sum(self.heads), -1))  # (1, tokens, heads, size)
         query, key, value = heads.split(self.heads, dim=2)
-        query, key, value = (t.transpose(1, 2) for t in (rotate(query, cos, sin), rotate(key, cos, sin), value))
+        query, key = rotate(query, cos, sin), rotate(key, cos, sin)
+        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)  # heads before tokens
         attended, _ = packed_attention(self, query, key, value, **packing)
         return self.dense(attended.flatten(2))
 
@@ -71,12 +75,14 @@ class Experts(nn.Module):
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        self.count, width, inner = config.num_experts, config.hidden_size, config.moe_intermediate_size
+        self.count = config.num_experts
+        width, inner = config.hidden_size, config.moe_intermediate_size
         self.gate_up = nn.Parameter(torch.empty(self.count * 2 * inner, width))
         self.down = nn.Parameter(torch.empty(self.count * width, inner))
 
     def forward(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        gate_up, down = (stack.unflatten(0, (self.count, -1)) for stack in (self.gate_up, self.down))
+        gate_up = self.gate_up.unflatten(0, (self.count, -1))  # (experts, 2 * inner, width)
+        down = self.down.unflatten(0, (self.count, -1))  # (experts, width, inner)
         return routed_experts(x, choices, weights, gate_up, down)
 
 
@@ -98,8 +104,9 @@ class MixtureOfExperts(nn.Module):
         # Both routers see every token, so both have a gradient on a rank without pictures.
         logits = torch.where(is_image[:, None], self.image_gate(x), self.gate(x))
         weights, choices = logits.float().softmax(dim=-1).topk(self.top_k, dim=-1)
-        output = self.experts(x, choices, weights / weights.sum(dim=-1, keepdim=True)) + self.shared_experts(x)
-        return output, count_choices(choices, is_image.long(), 2, self.experts.count)
+        weights = weights / weights.sum(dim=-1, keepdim=True)  # (tokens, k)
+        output = self.experts(x, choices, weights) + self.shared_experts(x)
+        return output, count_choices(choices, routers=is_image.long(), router_count=2, experts=self.experts.count)
 
 
 class Layer(nn.Module):

@@ -29,19 +29,24 @@ class SparseLayer(nn.Module):
 
     def forward(self, x: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
         x = x + self.self_attn(self.input_layernorm(x), attention_mask=None, **inputs)[0]  # (1, tokens, width)
-        tokens, experts = self.post_attention_layernorm(x).squeeze(0), self.mlp.experts
+        tokens = self.post_attention_layernorm(x).squeeze(0)  # (tokens, width)
+        experts = self.mlp.experts
         _, weights, choices = self.mlp.gate(tokens)
         mixed = routed_experts(tokens, choices, weights, experts.gate_up_proj, experts.down_proj)
-        return x + mixed, count_choices(choices, choices.new_zeros(len(choices)), 1, experts.num_experts)
+        x = x + mixed
+        routers = choices.new_zeros(len(choices))  # every token goes through the same router
+        return x, count_choices(choices, routers, router_count=1, experts=experts.num_experts)
 
 
 class Qwen(StockModel):
     def __init__(self, source: ModelFolder) -> None:
         super().__init__(source)
-        text, tower, layers = self.stock_config.text_config, self.stock_config.vision_config, self.decoder.layers
+        text, tower = self.stock_config.text_config, self.stock_config.vision_config
+        layers = self.decoder.layers
         for index, layer in enumerate(layers):
             if hasattr(layer.mlp, "experts"):
-                layers[index], self.routers = SparseLayer(layer), ("all",)
+                layers[index] = SparseLayer(layer)
+                self.routers = ("all",)
         self.adopt(QwenArchitecture(self.stock_config))
         active_share = text.num_experts_per_tok / text.num_experts if self.routers else 1.0
         patches_per_token = tower.spatial_merge_size**2

@@ -13,6 +13,10 @@ from recipes.shared.qwen_tower import TowerInputs
 def positions(config: Any, samples: Sequence[Sequence[int]], images: TowerInputs | None, image_token: int) -> Tensor:
     """(3, tokens): time, height and width. Text counts on all three; a picture spreads over the last two."""
     sides = [] if images is None else (images["grid_thw"][:, 1:] // config.spatial_merge_size).tolist()
+    # The samples share this generator: each takes the grids of its own pictures from it.
     grids = (Grid(1, rows, columns) for rows, columns in sides)
-    by_sample = [rotary_positions([id_ == image_token for id_ in ids], grids) for ids in samples]
+    by_sample = []
+    for ids in samples:
+        is_image = [id_ == image_token for id_ in ids]
+        by_sample.append(rotary_positions(is_image, grids))
     return torch.cat(by_sample, dim=1)

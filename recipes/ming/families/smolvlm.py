@@ -44,9 +44,9 @@ class SmolVLMChat(StockChat):
 
     def image_text(self, height: int, width: int) -> str:
         _, rows, columns = self.image_processor.get_number_of_image_patches(height, width, {})
-        own = self.processor
-        tokens = own.fake_image_token, own.image_token, own.global_image_token
-        return get_image_prompt_string(rows, columns, own.image_seq_len, *tokens)
+        processor = self.processor
+        tokens = processor.fake_image_token, processor.image_token, processor.global_image_token
+        return get_image_prompt_string(rows, columns, processor.image_seq_len, *tokens)
 
     def tower_inputs(self, images: list[Image]) -> tuple[TowerInputs, int]:
         if images:

@@ -20,7 +20,7 @@ from recipes.shared.vision_language import Architecture
 
 
 class StockModel(VisionLanguageModel):
-    """Takes the stock model's modules. Its own `forward` would build masks and wait for the device."""
+    """Takes the modules of transformers' own ("stock") model, whose `forward` would build masks and synchronise."""
 
     architecture: Any  # set by `adopt`
 
@@ -64,6 +64,7 @@ class StockModel(VisionLanguageModel):
         return Stored([name])
 
     def _stores_another_head(self) -> bool:
+        """Whether the files hold a head that differs from the embedding table, although the config ties them."""
         head = self.lm_head.weight
         names = [name for name, weight in self.named_parameters(remove_duplicate=False) if weight is head]
         keys = [self.stored_as(name, head.shape).keys[0] for name in names]
@@ -87,7 +88,8 @@ class StockChat(ChatFormat):
             cause = str(error).strip().partition("\n")[0]
             raise UserError(f"{folder} has no usable processor ({cause}). Give --processor-path.") from None
         super().__init__(self.processor.tokenizer.backend_tokenizer)
-        self.image_token_id, self.tower = config.image_token_id, config.vision_config
+        self.image_token_id = config.image_token_id
+        self.tower = config.vision_config
         self.template = self.processor.chat_template or self.processor.tokenizer.chat_template
         if not self.template:
             raise UserError(f"{folder} has no chat template. Give --processor-path a folder that has one.")
