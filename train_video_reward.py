@@ -40,7 +40,8 @@ from recipes.video_reward.data import Batch, PairData, open_data
 from recipes.video_reward.flags import RewardFlags
 from recipes.video_reward.frames import SampleType
 from recipes.video_reward.model import RewardModel
-from recipes.video_reward.pairs import TIE, PairFile
+from recipes.video_reward.pair_cache import CachedPairFile
+from recipes.video_reward.pairs import TIE
 from recipes.video_reward.prompts import TemplateType
 from recipes.video_reward.settings import Pooling
 from recipes.video_reward.starting_model import StartingRewardModel
@@ -276,7 +277,7 @@ def main(cfg: Config, world: World) -> None:
     if cfg.demo:
         cfg = world.on_main(lambda: demo.prepare(cfg))
     settle_batch_size(cfg, cfg.per_device_train_batch_size * cfg.gradient_accumulation_steps, world)
-    pairs = PairFile(cfg.data_path)
+    pairs = CachedPairFile(cfg.data_path, cfg, world)
     start = StartingRewardModel(cfg, pairs, world)
     model, cfg = start.model, start.cfg  # the model has no weights yet; flags that were unset are now filled in
     start.check(cfg.rates())

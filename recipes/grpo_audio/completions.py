@@ -6,11 +6,11 @@ A group is one prompt with the completions that were sampled for it in one step.
 import json
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from common.data.faults import postponing_failure
 from common.data.records import read_records
 from common.distributed.world import World
 from common.errors import UserError
@@ -49,8 +49,12 @@ class CompletionLog:
         self.has_warned = False
         if world.is_main and self.path.exists():
             with self.path.open("r+b") as file:
-                earlier_lines = takewhile(lambda line: _step_of(line) < first_step, file)
-                file.truncate(sum(len(line) for line in earlier_lines))
+                kept_bytes = read_bytes = 0
+                for line in file:  # a damaged line among the earlier steps must not cost those after it
+                    read_bytes += len(line)
+                    if _step_of(line) < first_step:
+                        kept_bytes = read_bytes
+                file.truncate(kept_bytes)
 
     def add(self, step: int, groups: list[Group]) -> dict[str, float]:
         """Logs the groups, and returns the step's statistics over all ranks. Every rank must call this."""
@@ -59,8 +63,9 @@ class CompletionLog:
             lines += lines_of_rank
         lines.sort(key=lambda line: (line["source"], line["row"]))
         if self.world.is_main:
-            append_json_lines(self.path, lines)
-            flush_to_disk(self.path)  # a resumed run counts on these lines
+            with postponing_failure(OSError):
+                append_json_lines(self.path, lines)
+                flush_to_disk(self.path)  # a resumed run counts on these lines
         if not lines:
             return {}
 
@@ -100,8 +105,8 @@ def _as_line(step: int, group: Group) -> dict[str, Any]:
 def _step_of(line: bytes) -> float:
     """A line that was only partly written counts as later than every step, so that it is dropped."""
     if line.endswith(b"\n"):
-        with suppress(ValueError):
-            return json.loads(line)["step"]
+        with suppress(ValueError, KeyError, TypeError):
+            return int(json.loads(line)["step"])
     return float("inf")
 
 

@@ -1,6 +1,5 @@
 """Validation: greedy answers, judged as `evaluate` does, and the loss on the rows' own answers."""
 
-import math
 from dataclasses import replace
 
 import torch
@@ -48,5 +47,5 @@ def validation_scores(model: AudioLM, data: AudioData, cfg: AudioFlags, world: W
         all_texts.update(texts_of_rank)
     rows = range(data.files["validation"].used)  # also those that were skipped, which count as wrong
     scores = summarise((data.question("validation", row), all_texts.get(row)) for row in rows)
-    val_loss = summed_loss / (example_count or math.nan)
-    return {"val_loss": val_loss} | {f"val_{name}": score for name, score in scores.items()}
+    losses = {"val_loss": summed_loss / example_count} if example_count else {}  # safety rows may have no answer
+    return losses | {f"val_{name}": score for name, score in scores.items()}

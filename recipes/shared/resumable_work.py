@@ -11,8 +11,13 @@ from common.distributed.world import World
 from common.errors import UserError
 from common.files import as_json_lines, digest, flush_to_disk, write_bytes
 
+OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".parquet")
+
 
 def require_new(output: Path, flag: str = "--output") -> None:
+    """For a file of JSON Lines."""
+    if output.suffix.lower() in OTHER_FORMATS:
+        raise UserError(f"{flag} gets JSON Lines, which {output.name} would misname. Give a name that ends in .jsonl.")
     if output.exists():
         raise UserError(f"{output} exists already. Remove it, or choose another {flag}.")
 

@@ -13,7 +13,7 @@ from common.errors import MediaError, UserError
 from recipes.shared.qwen_tower import TowerInputs
 from recipes.video_reward.backbones import ClipShape
 from recipes.video_reward.frame_cache import FrameCache
-from recipes.video_reward.frames import resize
+from recipes.video_reward.frames import FrameRule, resize
 from recipes.video_reward.prompts import reward_token
 from recipes.video_reward.source import Source
 from recipes.video_reward.video_file import Video, probe, read_frames
@@ -69,6 +69,12 @@ class ClipMaker:
         video = probe(path)
         shape = self._shape(video, self._indices(video), video.height, video.width)
         return len(self.tokens(shape, prompt))
+
+    def tokens_of_prompt(self, prompt: str) -> int:
+        """How much longer a clip is with this prompt than with none. That is the same for every clip."""
+        height, width = self.backbone.frame_size(FrameRule(max_frame_pixels=1, min_frame_pixels=0), 64, 64)
+        smallest = ClipShape([0.0, 0.5], 1.0, height, width)
+        return len(self.tokens(smallest, prompt)) - len(self.tokens(smallest, ""))
 
     def load(self, path: Path, prompt: str) -> LoadedClip:
         key = [vars(self.rule), self.backbone.frame_size(self.rule, 720, 1280), self.backbone.sizes.model_type]

@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,13 +15,15 @@ from common.checkpointing import DATA
 from common.data.faults import BadSamples
 from common.data.scan import cache_root, code_fingerprint, scan
 from common.distributed.world import World
-from common.errors import BadData, MediaError, UserError, all_problems_at_once, bad_records
-from common.files import digest, file_fingerprint
+from common.errors import BadData, MediaError, all_problems_at_once, bad_records
+from common.files import file_fingerprint
+from common.flags import notify
 from common.reporting.summaries import describe_lengths
 from recipes.shared.media_paths import find_media, media_folders
 from recipes.video_reward.clips import ClipMaker, Clips, LoadedClip
 from recipes.video_reward.flags import RewardFlags
 from recipes.video_reward.frame_cache import FrameCache
+from recipes.video_reward.pair_cache import CachedPairFile, StoredPairs, as_tensors, distinct_clips
 from recipes.video_reward.pairs import TIE, Pair, PairFile, check_labels_suit, split_by_prompt
 from recipes.video_reward.source import Source
 
@@ -45,9 +48,9 @@ class PairData:
         self.thorough = thorough
         self.folders = media_folders(path, cfg.data_dir)
         self.max_length = cfg.max_length
-        self._length = lru_cache(1024)(maker.length)  # a clip often stands in several pairs nearby
+        self.clips = distinct_clips(pairs)
         cache_key = [
-            _fingerprint(pairs),
+            self.clips.fingerprint,
             asdict(maker.settings),
             maker.before,
             maker.vocabulary.fingerprint(),
@@ -55,19 +58,31 @@ class PairData:
             cfg.max_length,
             code_fingerprint(__file__),
         ]
-        measured, problems = scan(path, len(pairs), self._measure, cache_key, cfg, world, self._paths, thorough)
+        # Clips and prompts are measured apart, so that a clip is opened once however many pairs and prompts it has.
+        clips = scan(path, len(self.clips.names), self._measure_clip, cache_key, cfg, world, self._path_of, thorough)
+        self._tokens_of_prompt = lru_cache(1024)(maker.tokens_of_prompt)  # a prompt's pairs often follow each other
+        prompts = scan(path, len(pairs), self._measure_prompt, [*cache_key, "prompts"], cfg, world)
+
+        clip_tokens, faults = np.zeros(len(self.clips.names), np.int64), {}
+        for clip, measured in enumerate(clips.results):
+            if isinstance(measured, list):
+                clip_tokens[clip], faults[clip] = measured
+            elif measured:
+                clip_tokens[clip] = measured
+        prompt_tokens = np.array([tokens or 0 for tokens in prompts.results], np.int64)
+        is_measured = clip_tokens[self.clips.numbers].all(1)  # (pairs,)
+        lengths = clip_tokens[self.clips.numbers] + prompt_tokens[:, None]  # (pairs, 2)
+
+        unreadable, problems = self._by_pair(faults), self._by_pair(clips.problems) | prompts.problems
+        for sample in np.flatnonzero(is_measured & (lengths.max(1) > cfg.max_length)).tolist():
+            limit = f"past --max-length {cfg.max_length}. Raise it, or give --num-frames."
+            problems[sample] = f"a clip has {lengths[sample].max():,} tokens, {limit}"
         if problems:
-            for sample, measurement in enumerate(measured):
-                if measurement:
-                    _, fault = measurement
-                    if fault:
-                        problems[sample] = fault
-            raise bad_records(problems, self.place, len(pairs))
+            raise bad_records(unreadable | problems, self.place, len(pairs))
         # Unreadable pairs keep their places, so that repairing a file does not shift the order.
-        self.lengths = [sum(lengths) for lengths, _ in measured]
+        self.lengths = np.where(is_measured, lengths.sum(1), 1).tolist()
         self.bad = BadSamples(len(pairs), cfg)
-        unreadable = {sample: f"{self.place(sample)}: {fault}" for sample, (_, fault) in enumerate(measured) if fault}
-        self.bad.add(unreadable, world)
+        self.bad.add({sample: f"{self.place(sample)}: {fault}" for sample, fault in unreadable.items()}, world)
         if len(self.bad.problems) == len(pairs):
             raise BadData(f"no pair of {path} has two readable clips. Check --data-dir.")
 
@@ -105,26 +120,66 @@ class PairData:
     def _paths(self, sample: int) -> list[Path]:
         return [find_media(clip.name, self.folders) for clip in self.pairs[sample].clips]
 
-    def _measure(self, sample: int) -> tuple[list[int], str | None]:
-        """Returns each clip's length in tokens, and the reason if the pair cannot be read."""
-        lengths = [1]
+    def _path_of(self, clip: int) -> list[Path]:
+        return [find_media(self.clips.names[clip], self.folders)]
+
+    def _measure_clip(self, clip: int) -> int | list[Any]:
+        """Its tokens with an empty prompt. If it cannot be read: those, or 0, and the reason."""
+        (path,), tokens = self._path_of(clip), 0
         try:
-            lengths = [self._length(path, self.pairs[sample].clips[0].prompt) for path in self._paths(sample)]
-            if max(lengths) > self.max_length:  # before any decoding, which could fill the memory
-                limit = f"past --max-length {self.max_length}. Raise it, or give --num-frames."
-                raise UserError(f"a clip has {max(lengths):,} tokens, {limit}")
-            if self.thorough:
-                self.load(sample)
+            tokens = self.maker.length(path, prompt="")
+            if self.thorough and tokens <= self.max_length:  # decoding a longer one could fill the memory
+                self.maker.load(path, prompt="")
         except MediaError as error:
-            return lengths, str(error)
-        return lengths, None
+            return [tokens, str(error)]
+        return tokens
+
+    def _measure_prompt(self, sample: int) -> int:
+        return self._tokens_of_prompt(self.pairs[sample].clips[0].prompt)
+
+    def _by_pair(self, by_clip: dict[int, str]) -> dict[int, str]:
+        """Each pair that has one of these clips, with that clip's text."""
+        by_pair = {}
+        for sample in np.flatnonzero(np.isin(self.clips.numbers, list(by_clip)).any(1)).tolist():
+            first, second = self.clips.numbers[sample].tolist()
+            by_pair[sample] = by_clip[first if first in by_clip else second]
+        return by_pair
 
 
-def _fingerprint(pairs: Sequence[Pair]) -> str:
-    chunk_digests = []
-    for start in range(0, len(pairs), 4096):
-        chunk_digests.append(digest([pair.clips for pair in pairs[start : start + 4096]]))
-    return digest(chunk_digests)
+def _choose_pairs(
+    file: PairFile, dimensions: Sequence[str], cfg: Any, attempt: Callable[[Callable[[], Any]], Any]
+) -> tuple[list[Pair], list[Pair]]:
+    """The training and the validation pairs. `attempt` is what `all_problems_at_once` gives."""
+
+    def pairs_of(open_file: Callable[[], PairFile], limit: int | None) -> list[Pair]:
+        pairs, description = attempt(lambda: open_file().pairs(dimensions)) or ([], "")
+        if description:
+            notify(description)
+        return [pair for pair in pairs[:limit] if cfg.use_tied_data or set(pair.labels) != {TIE}]
+
+    training = pairs_of(lambda: file, cfg.max_samples)
+    validation: list[Pair] = []
+    if cfg.val_path:
+        validation = pairs_of(lambda: PairFile(cfg.val_path), cfg.val_max_samples)
+    elif cfg.val_fraction and training:
+        training, validation = split_by_prompt(training, cfg.val_fraction, cfg.seed)
+    check_labels_suit(cfg.loss_type, training)
+    return training, validation[: cfg.val_max_samples]
+
+
+def _cached_pairs(file: PairFile, dimensions: Sequence[str], cfg: Any) -> tuple[StoredPairs, StoredPairs] | None:
+    if not isinstance(file, CachedPairFile):
+        return None
+
+    def compute() -> dict[str, Any]:
+        training, validation = _choose_pairs(file, dimensions, cfg, attempt=lambda open_file: open_file())
+        del file.table  # it takes more memory than all that follows
+        return {"training": as_tensors(training), "validation": as_tensors(validation)}
+
+    key = [dimensions, cfg.max_samples, cfg.val_max_samples, cfg.use_tied_data, cfg.loss_type]
+    key += [cfg.val_fraction, cfg.seed] if cfg.val_fraction and not cfg.val_path else []
+    stored = file.cached(key, [cfg.val_path] if cfg.val_path else [], compute)
+    return None if stored is None else (StoredPairs(stored["training"]), StoredPairs(stored["validation"]))
 
 
 def open_data(file: PairFile, source: Source, cfg: Any, world: World) -> tuple[PairData, PairData | None]:
@@ -134,27 +189,15 @@ def open_data(file: PairFile, source: Source, cfg: Any, world: World) -> tuple[P
         cache.shrink()
     maker = ClipMaker(source, cache)
 
-    def pairs_of(open_file: Callable[[], PairFile], limit: int | None) -> list[Pair]:
-        pairs, description = attempt(lambda: open_file().pairs(source.settings.eval_dim)) or ([], "")
-        if description:
-            world.print(description)
-        return [pair for pair in pairs[:limit] if cfg.use_tied_data or set(pair.labels) != {TIE}]
-
-    def open_pairs(purpose: str, path: Path, pairs: list[Pair], thorough: bool) -> PairData:
+    def open_pairs(purpose: str, path: Path, pairs: Sequence[Pair], thorough: bool) -> PairData:
         data = PairData(path, pairs, maker, cfg, world, thorough)
         world.print(data.describe(purpose))
         return data
 
+    dimensions = source.settings.eval_dim
     with all_problems_at_once() as attempt:
-        training = pairs_of(lambda: file, cfg.max_samples)
-        validation: list[Pair] = []
-        if cfg.val_path:
-            validation = pairs_of(lambda: PairFile(cfg.val_path), cfg.val_max_samples)
-        elif cfg.val_fraction and training:
-            training, validation = split_by_prompt(training, cfg.val_fraction, cfg.seed)
-        check_labels_suit(cfg.loss_type, training)
+        training, validation = _cached_pairs(file, dimensions, cfg) or _choose_pairs(file, dimensions, cfg, attempt)
         train_data = attempt(lambda: open_pairs("Training", file.path, training, thorough=cfg.check))
-        validation = validation[: cfg.val_max_samples]
         val_data = None
         if validation:
             # A bad validation clip must show now, not at the first evaluation.

@@ -132,6 +132,9 @@ def write_scores(
             scores = iter(scorer.score(packed, cfg.raw).tolist())  # of the readable clips only
             for number, fault in faults.items():
                 line: dict[str, Any] = {"path": clips[number].name, "prompt": clips[number].prompt}
+                clip_scores = [] if fault else next(scores)
+                if not all(map(math.isfinite, clip_scores)):
+                    fault = f"{clips[number].name} has scores that are not finite. Has the model diverged?"
                 if fault:
                     say(f"Skipping: {fault}")
                     line.update(dict.fromkeys(scorer.dimensions))
@@ -139,7 +142,6 @@ def write_scores(
                         line[OVERALL] = None
                     line["error"] = fault
                 else:
-                    clip_scores = next(scores)
                     line.update(zip(scorer.dimensions, clip_scores, strict=True))
                     if has_overall:
                         line[OVERALL] = sum(clip_scores)

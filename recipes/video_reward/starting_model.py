@@ -11,7 +11,7 @@ from common.training import StartingModel
 from recipes.video_reward.accuracy import calibration_of
 from recipes.video_reward.flags import RewardFlags
 from recipes.video_reward.model import RewardModel
-from recipes.video_reward.pairs import PairFile, dimensions_in
+from recipes.video_reward.pair_cache import CachedPairFile
 from recipes.video_reward.settings import resolve
 from recipes.video_reward.source import Source, export_reward_model
 from recipes.video_reward.starting_point import open_starting_point
@@ -22,12 +22,12 @@ class StartingRewardModel(StartingModel):
 
     model: RewardModel
 
-    def __init__(self, cfg: RewardFlags, pairs: PairFile, world: World) -> None:
+    def __init__(self, cfg: RewardFlags, pairs: CachedPairFile, world: World) -> None:
         def find(name: str, flag: str) -> Path:
             return find_folder_once(name, world, flag)
 
         checkpoint = open_starting_point(cfg.load, cfg.base_model, cfg.checkpoint_step, find)
-        dimensions = () if cfg.eval_dim else dimensions_in(pairs.table)
+        dimensions = () if cfg.eval_dim else pairs.dimensions()
         self.source = Source(checkpoint, resolve(vars(cfg), checkpoint.settings, dimensions))
         super().__init__(cfg.settled(self.source.settings, checkpoint.lora), world)
         self.weights = self.source.weights

@@ -1,0 +1,166 @@
+"""The table of pairs, parsed by one process and kept under --cache-dir, where all ranks map the same file."""
+
+import contextlib
+import io
+import json
+import uuid
+import zipfile
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.data.scan import cache_root, code_fingerprint
+from common.data.script_files import script_fingerprint
+from common.distributed.world import World
+from common.errors import UserError
+from common.files import digest, file_fingerprint
+from common.flags import ReadingFlags
+from recipes.video_reward.pairs import COLUMNS, Clip, Pair, PairFile, dimensions_in
+from recipes.video_reward.table import Table, read_table
+
+
+class CachedPairFile(PairFile):
+    """A `PairFile` that is parsed only if something that is asked of it is not in the cache."""
+
+    def __init__(self, path: Path, cfg: ReadingFlags, world: World) -> None:
+        self.path, self.cfg, self.world = path, cfg, world
+
+    @cached_property
+    def table(self) -> Table:  # type: ignore[override]
+        return read_table(self.path, COLUMNS)
+
+    def dimensions(self) -> list[str]:
+        """Every rank must call this."""
+        found = self.cached("dimensions", [], lambda: {"names": dimensions_in(self.table)})
+        return dimensions_in(self.table) if found is None else found["names"]
+
+    def cached(self, key: Any, other_files: list[Path], compute: Callable[[], dict[str, Any]]) -> dict[str, Any] | None:
+        """What `compute` gives, with its tensors mapped from disk. What it printed is printed again.
+
+        Every rank must call this. It returns None if the data is bad or the cache cannot be written. Each rank then
+        does the work itself, and so raises the same error as the others.
+        """
+        world, inputs = self.world, [self.path, *other_files]
+
+        def ensure_stored() -> Path | None:
+            with contextlib.suppress(UserError, OSError):
+                path = self._path_for(key, inputs)
+                if not _is_intact(path):
+                    with contextlib.redirect_stdout(printed := io.StringIO()):
+                        content = compute()
+                    if self._path_for(key, inputs) != path:  # a file has changed meanwhile
+                        return None
+                    _store(content | {"printed": printed.getvalue()}, path)
+                return path
+            vars(self).pop("table", None)  # so that its notices are printed when it is parsed again
+            return None
+
+        path = world.on_main(ensure_stored)
+        if path and world.local_rank == 0 and not path.exists():  # a node that does not share rank 0's cache
+            path = ensure_stored()
+        paths = world.gather(path)
+        if None in paths:
+            return None
+        content = torch.load(paths[world.rank - world.local_rank], mmap=True, weights_only=True)  # type: ignore[arg-type]
+        if content["printed"]:
+            world.print(content["printed"].rstrip())
+        return content
+
+    def _path_for(self, key: Any, inputs: list[Path]) -> Path:
+        if not all(path.is_file() for path in inputs):  # hashing a pipe would use it up
+            raise FileNotFoundError
+        files = [(path, file_fingerprint(path)) for path in inputs]
+        code = [code_fingerprint(__file__), script_fingerprint(self.cfg)]
+        return cache_root(self.cfg) / f"pairs-{digest([key, files, code])}.pt"
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch's format, which has a checksum for each tensor
+            return archive.testzip() is None
+    except (OSError, zipfile.BadZipFile):
+        return False
+
+
+def _store(content: dict[str, Any], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        torch.save(content, partial)
+        partial.replace(path)
+    except RuntimeError as error:  # how torch reports a full disk
+        raise OSError(str(error)) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class DistinctClips(NamedTuple):
+    names: Sequence[str]
+    numbers: np.ndarray  # (pairs, 2): which of the names each pair's clips have
+    fingerprint: str  # of the pairs' names and prompts, in order
+
+
+def distinct_clips(pairs: Sequence[Pair]) -> DistinctClips:
+    if isinstance(pairs, StoredPairs):
+        return pairs.clips
+    number_of_name: dict[str, int] = {}
+    numbers, chunk_digests = array("q"), []
+    for start in range(0, len(pairs), 4096):
+        chunk = [pair.clips for pair in pairs[start : start + 4096]]
+        chunk_digests.append(digest(chunk))
+        numbers.extend(number_of_name.setdefault(clip.name, len(number_of_name)) for clips in chunk for clip in clips)
+    return DistinctClips(list(number_of_name), np.array(numbers, np.int64).reshape(-1, 2), digest(chunk_digests))
+
+
+def as_tensors(pairs: Sequence[Pair]) -> dict[str, Any]:
+    """What `StoredPairs` is made from."""
+    clips = distinct_clips(pairs)
+    return {
+        "pairs": _as_json_bytes((pair.place, pair.clips[0].prompt, pair.labels, pair.opinions) for pair in pairs),
+        "names": _as_json_bytes(clips.names),
+        "numbers": torch.from_numpy(clips.numbers),
+        "fingerprint": clips.fingerprint,
+    }
+
+
+def _as_json_bytes(values: Iterable[Any]) -> tuple[Tensor, Tensor]:
+    """All their bytes end to end, and where each one starts."""
+    content, starts = bytearray(), array("q", [0])
+    for value in values:
+        content += json.dumps(value).encode()
+        starts.append(len(content))
+    return torch.from_numpy(np.frombuffer(content, np.uint8)), torch.from_numpy(np.array(starts, np.int64))
+
+
+class _StoredValues(Sequence):
+    """Undoes `_as_json_bytes`, one value at a time."""
+
+    def __init__(self, content: Tensor, starts: Tensor) -> None:
+        self._content, self._starts = content.numpy(), starts.numpy()
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]  # resolves a slice or a negative index, and raises past the end
+        return [self._value(number) for number in chosen] if isinstance(chosen, range) else self._value(chosen)
+
+    def _value(self, number: int) -> Any:
+        return json.loads(self._content[self._starts[number] : self._starts[number + 1]].tobytes())
+
+
+class StoredPairs(_StoredValues):
+    def __init__(self, stored: dict[str, Any]) -> None:
+        super().__init__(*stored["pairs"])
+        self.clips = DistinctClips(_StoredValues(*stored["names"]), stored["numbers"].numpy(), stored["fingerprint"])
+
+    def _value(self, number: int) -> Pair:
+        place, prompt, labels, opinions = super()._value(number)
+        first, second = (Clip(self.clips.names[clip], prompt) for clip in self.clips.numbers[number])
+        return Pair(place, (first, second), tuple(labels), tuple(map(tuple, opinions)))
