@@ -1,4 +1,7 @@
-"""Rows packed into one forward pass."""
+"""Rows packed into one forward pass.
+
+The caller collects the vectors of many passes, and of all ranks, in one table. A vector's slot is its index there.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -21,13 +24,13 @@ class Batch(NamedTuple):
     target_positions: Tensor  # (targets,): the positions that predict
     target_ids: Tensor  # (targets,)
     marker_positions: Tensor  # (vectors,)
-    slots: Tensor  # (vectors,): the caller's number for each vector
+    slots: Tensor  # (vectors,)
     is_legacy: bool = False  # rows are padded, and vectors are normalised along their row
     seed: int = 0  # for dropout, which must be the same when a pass is repeated
 
 
 def pack(rows: Sequence[Row], slots: Sequence[Mapping[int, int]]) -> Batch:
-    """`slots` has, for each row, the numbers of the markers whose vectors are wanted, each with its slot."""
+    """For each row, `slots` maps a marker's number within the row to its slot. Only those markers give vectors."""
     packed = pack_rows([TokenRow(row.ids, row.is_target) for row in rows])
     wanted_markers = []
     wanted_slots: list[int] = []
@@ -47,10 +50,14 @@ def pack(rows: Sequence[Row], slots: Sequence[Mapping[int, int]]) -> Batch:
 
 
 def pack_all_markers(rows: Sequence[Row], first_slots: Sequence[int]) -> Batch:
-    slots = [{n: first + n for n in range(len(row.markers))} for row, first in zip(rows, first_slots, strict=True)]
+    """Every marker gives a vector. A row's markers get consecutive slots, from its entry in `first_slots`."""
+    slots = []
+    for row, first_slot in zip(rows, first_slots, strict=True):
+        slots.append({marker: first_slot + marker for marker in range(len(row.markers))})
     return pack(rows, slots)
 
 
 def padded(row: Row, length: int, padding_id: int) -> Row:
-    more = (0, length - len(row.ids))
-    return Row(np.pad(row.ids, more, constant_values=padding_id), np.pad(row.is_target, more), row.markers)
+    before_and_after = (0, length - len(row.ids))
+    ids = np.pad(row.ids, before_and_after, constant_values=padding_id)
+    return Row(ids, np.pad(row.is_target, before_and_after), row.markers)

@@ -1,6 +1,7 @@
 """--demo: a tiny random Llama learns to look up where made-up people live, and to answer from what it finds."""
 
 import random
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -24,6 +25,11 @@ from recipes.shared.tiny_tokenizer import train_byte_level
 
 Flags = TypeVar("Flags", bound=DataFlags)
 
+
+def _names(starts: Iterable[str], ends: Iterable[str]) -> list[str]:
+    return [start + end for start, end in product(starts, ends)]
+
+
 QUERY, DOCUMENT, OPEN, CLOSE = "[Query]", "[Document]", "<paragraph>", "</paragraph>"
 DEFAULTS = {
     "new_tokens": {OPEN: "text starts", CLOSE: "text ends", QUERY: "the question", DOCUMENT: "the document"},
@@ -43,13 +49,9 @@ DEFAULTS = {
     "num_workers": 0,
 }
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-FIRST_NAMES = [start + end for start, end in product(["Bel", "Dor", "Fen", "Kas", "Lim", "Tor"], "aeiou")]
-LAST_NAMES = [
-    start + end for start, end in product(["Ash", "Crow", "Gull", "Mar", "Wyn", "Zel"], ["by", "den", "ik", "ow", "th"])
-]
-TOWNS = [
-    start + end for start, end in product(["Elm", "Oak", "Salt", "Stone"], ["bridge", "field", "ford", "port", "wick"])
-]
+FIRST_NAMES = _names(["Bel", "Dor", "Fen", "Kas", "Lim", "Tor"], "aeiou")
+LAST_NAMES = _names(["Ash", "Crow", "Gull", "Mar", "Wyn", "Zel"], ["by", "den", "ik", "ow", "th"])
+TOWNS = _names(["Elm", "Oak", "Salt", "Stone"], ["bridge", "field", "ford", "port", "wick"])
 QUESTIONS = ["Where does {} live?", "Which town is {} from?", "Tell me the home of {}."]
 HELD_OUT = 100  # people about whom training never asks
 
@@ -63,18 +65,26 @@ def prepare(cfg: Flags) -> Flags:
 
 
 def report(cfg: DataFlags, start: Source, held_out: Queries, world: World) -> None:
-    """Score the starting model and the export, both loaded from disk. A collective."""
-    models = [TrainedModel(source, world.device, torch.float32) for source in (start, Source(cfg.save, cfg.save, {}))]
-    before, after = (retrieval_scores(one.model, held_out, cfg, world).get("val_recall@1") for one in models)
-    index_path, trained, maker = cfg.save / "demo" / "db.safetensors", models[1], held_out.maker
+    """Score the starting model and the export, both loaded from disk. Every rank must call this."""
+    untrained = TrainedModel(start, world.device, torch.float32)
+    trained = TrainedModel(Source(cfg.save, cfg.save, new_tokens={}), world.device, torch.float32)
+    before = retrieval_scores(untrained.model, held_out, cfg, world).get("val_recall@1")
+    after = retrieval_scores(trained.model, held_out, cfg, world).get("val_recall@1")
+    index_path = cfg.save / "demo" / "db.safetensors"
     ensure_index(index_path, trained, held_out.documents, world, "--save")
     if not world.is_main:
         return
-    records: Any = [held_out.records.value(n) for n in range(min(HELD_OUT, len(held_out.records)))]
-    questions, replies = ([record["messages"][turn]["content"] for record in records] for turn in (-2, -1))
-    prompts = [maker.prompt(("", ""), question) for question in questions]
-    answers = answer(trained, maker, Index(index_path, trained), prompts, max_new_tokens=16)
-    right = sum(one.text == "[1]" + reply.partition(CLOSE)[2] for one, reply in zip(answers, replies, strict=True))
+
+    questions, expected_answers = [], []
+    for number in range(min(HELD_OUT, len(held_out.records))):
+        record: Any = held_out.records.value(number)
+        *_, question, reply = record["messages"]
+        _, _, after_document = reply["content"].partition(CLOSE)
+        questions.append(question["content"])
+        expected_answers.append("[1]" + after_document)
+    prompts = [held_out.maker.prompt(template=("", ""), text=question) for question in questions]
+    answers = answer(trained, held_out.maker, Index(index_path, trained), prompts, max_new_tokens=16)
+    right = sum(given.text == expected for given, expected in zip(answers, expected_answers, strict=True))
     result = {"metric": "recall@1", "before": before, "after": after, "exact_answers": right / len(answers)}
     write_json(cfg.save / "demo.json", result)
     print(f"Held-out recall@1: {before} before, {after} after. {right} of {len(answers)} answers are right. Try:")
@@ -89,17 +99,17 @@ def _write_model_and_data(folder: Path) -> None:
         town = generator.choice(TOWNS)
         fact = f"About {first} {last}: lives in {town}."
         files["db"].append({"uid": f"{first}_{last}", "messages": _turn(fact, DOCUMENT)})
-        for question in [generator.choice(QUESTIONS)] if number < HELD_OUT else QUESTIONS:
+        is_held_out = number < HELD_OUT
+        questions = [generator.choice(QUESTIONS)] if is_held_out else QUESTIONS
+        for question in questions:
             namesakes = [f"{first}_{generator.choice(LAST_NAMES)}", f"{generator.choice(FIRST_NAMES)}_{last}"]
-            reply, links = (
-                f"{QUERY}{OPEN}{fact}{CLOSE} In {town}.",
-                {"positive": [f"{first}_{last}"], "negative": [namesakes]},
-            )
-            messages = _turn(question.format(f"{first} {last}"), reply, **links)
-            files["val" if number < HELD_OUT else "train"].append({"messages": messages})
+            prompt = question.format(f"{first} {last}")
+            reply = f"{QUERY}{OPEN}{fact}{CLOSE} In {town}."
+            messages = _turn(prompt, reply, positive=[f"{first}_{last}"], negative=[namesakes])
+            files["val" if is_held_out else "train"].append({"messages": messages})
     for name, records in files.items():
         write_json_lines(folder / f"{name}.jsonl", records)
-    texts = [f"[INST] {one['messages'][0]['content']}[/INST] In" for one in files["db"] + files["train"]]
+    texts = [f"[INST] {record['messages'][0]['content']}[/INST] In" for record in files["db"] + files["train"]]
     write_random_model(folder / "model", train_byte_level(texts, 600, [BOS, EOS]), SIZES)
 
 

@@ -17,12 +17,14 @@ from recipes.onegen.templators import parse_conversation
 
 
 class Marker(NamedTuple):
+    """One marker of one document: what a positive or a negative refers to."""
+
     document: int  # among those that are kept
     number: int  # within the document
 
 
 def as_uid(value: Any, what: str) -> str:
-    if type(value) is float and value.is_integer():  # pandas writes a column with gaps so
+    if type(value) is float and value.is_integer():  # pandas writes integers as floats if their column has gaps
         value = int(value)
     if type(value) not in (str, int):
         raise UserError(f"{what} must be a string or a whole number, not {value!r}.")
@@ -30,26 +32,40 @@ def as_uid(value: Any, what: str) -> str:
 
 
 class Documents:
-    """Those that have a marker. Making one is a collective: the ranks share the scan."""
+    """The documents that have a marker. Every rank must construct this, because the ranks share the scan."""
 
     def __init__(self, path: Path, maker: RowMaker, cfg: ReadingFlags, world: World) -> None:
-        self.maker, self.records = maker, IndexedRecords(path, world)
+        self.maker = maker
+        self.records = IndexedRecords(path, world)
         measured, problems = scan_conversations(self.records, maker, self._measure, "documents", cfg, world)
-        uids, lengths, kept, spelled, remarks = zip(*(one or ("", 0, 0, 0, []) for one in measured), strict=True)
-        record_of: dict[str, int] = {}
-        for record, uid in enumerate(uids):
-            remarks[record].extend(["repeated"] * (uid in record_of and record not in problems))
+        uids, lengths, markers_kept, markers_before_cut = [], [], [], []
+        remarks: list[list[str]] = []
+        record_of: dict[str, int] = {}  # the last record that has each uid
+        for record, measurement in enumerate(measured):
+            if measurement is None:  # a bad record, which counts as a document without markers
+                measurement = ["", 0, 0, 0, []]
+            uid, length, kept, before_cut, record_remarks = measurement
+            if uid in record_of and record not in problems:
+                record_remarks.append("repeated")
             record_of[uid] = record
-        self.lines = array("i", sorted(record for record in record_of.values() if kept[record]))
+            uids.append(uid)
+            lengths.append(length)
+            markers_kept.append(kept)
+            markers_before_cut.append(before_cut)
+            remarks.append(record_remarks)
+
+        # For each document, the number of its record in the file.
+        self.lines = array("i", sorted(record for record in record_of.values() if markers_kept[record]))
         if not (self.lines or problems):
             raise BadData(
                 f"no document in {path} has {' or '.join(maker.form.markers)} in an answer, within max_length."
             )
         self.uids = [uids[record] for record in self.lines]
-        self.lengths, self.marker_counts, self._spelled = (
-            array("i", (column[record] for record in self.lines)) for column in (lengths, kept, spelled)
-        )
-        self.first_markers = array("q", accumulate(self.marker_counts, initial=0))  # numbers over all documents
+        self.lengths = array("i", (lengths[record] for record in self.lines))
+        self.marker_counts = array("i", (markers_kept[record] for record in self.lines))
+        self._markers_before_cut = array("i", (markers_before_cut[record] for record in self.lines))
+        # With all documents' markers numbered in turn: the number of each document's first, and then the total.
+        self.first_markers = array("q", accumulate(self.marker_counts, initial=0))
         self._document_of = {uid: document for document, uid in enumerate(self.uids)}
         self.bad = BadSamples(len(self.uids), cfg)  # stays empty: there are no media
         if problems:
@@ -61,18 +77,20 @@ class Documents:
         """What `uid` or `uid-n` names. None for null, an unknown uid, or a marker that was cut off."""
         if reference is None:
             return None
-        uid, number = as_uid(reference, "a reference"), "0"
+        uid = as_uid(reference, "a reference")
+        number = "0"
         if uid not in self._document_of:
             uid, _, number = uid.rpartition("-")
-        if (document := self._document_of.get(uid)) is None or not number.isdecimal():
+        document = self._document_of.get(uid)
+        if document is None or not number.isdecimal():
             return None
-        if int(number) >= self._spelled[document]:
-            raise UserError(
-                f"{reference!r} names marker {number}, but that document has {self._spelled[document]}, from 0."
-            )
+        marker_count = self._markers_before_cut[document]
+        if int(number) >= marker_count:
+            raise UserError(f"{reference!r} names marker {number}, but that document has {marker_count}, from 0.")
         return Marker(document, int(number)) if int(number) < self.marker_counts[document] else None
 
     def slot(self, marker: Marker) -> int:
+        """The marker's number among all documents' markers."""
         return self.first_markers[marker.document] + marker.number
 
     def place(self, sample: int) -> str:
@@ -85,9 +103,14 @@ class Documents:
         return self.row(sample), self.first_markers[sample]
 
     def collate(self, loaded: list[tuple[Row, int]], on_all_ranks: list[int]) -> Batch:
-        return pack_all_markers([row for row, _ in loaded], [first for _, first in loaded])
+        rows = [row for row, _ in loaded]
+        first_slots = [first_slot for _, first_slot in loaded]
+        return pack_all_markers(rows, first_slots)
 
     def _measure(self, value: Any) -> list[Any]:
+        """A record's uid, length, marker counts after and before the cut, and remarks. The scan caches it as JSON."""
         row = self.maker.make(parse_conversation(value), with_remarks=True)
-        remarks = [name for name in row.remarks if name != "endless"] + ["markerless"] * (not row.markers)
+        remarks = [name for name in row.remarks if name != "endless"]  # a document needs no end token
+        if not row.markers:
+            remarks.append("markerless")
         return [as_uid(value.get("uid"), "`uid`"), len(row.ids), len(row.markers), sum(row.markers_by_answer), remarks]

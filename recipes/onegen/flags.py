@@ -46,15 +46,22 @@ class DataFlags(CommonFlags):
 
     flags_explained_in = (PROJECT / "train_onegen.py",)
     flags_allowed_to_change_on_resume = CommonFlags.flags_allowed_to_change_on_resume | {
-        *("workflow", "db_path", "tokenizer_path", "gradient_accumulation_steps"),
-        *("local_rank", "keys", "hub_files", "model_class"),
+        "workflow",
+        "db_path",
+        "tokenizer_path",
+        "gradient_accumulation_steps",
+        "local_rank",
+        "keys",
+        "hub_files",
+        "model_class",
     }
 
     def other_defaults(self, given: set[str]) -> dict[str, Any]:
         return read_workflow(self.workflow, given, self.save) if self.workflow else {}
 
     def validate(self) -> None:
-        missing = [flag_name(one) for one in ("db_path", "query_markers", "document_markers") if not vars(self)[one]]
+        required = ("db_path", "query_markers", "document_markers")
+        missing = [flag_name(name) for name in required if not getattr(self, name)]
         if missing and not self.demo:
             raise UserError(
                 f"give --workflow FILE, or {' and '.join(missing)}; docs/onegen.md shows both ways. "
@@ -76,15 +83,15 @@ class DataFlags(CommonFlags):
 
 
 def row_formats(flags: dict[str, Any]) -> tuple[RowFormat, RowFormat]:
-    """Of training records and of documents, from a run's flags or a workflow's."""
-    query, document = (
-        RowFormat(
-            flags[f"{kind}_templator"],
-            tuple(flags[f"{kind}_markers"]),
-            tuple(flags[f"{kind}_spans"]),
-            flags["max_length"],
-            append_eos=kind == "query" and flags.get("append_eos", False),
+    """The row formats of training records and of documents, from a run's flags or a workflow's."""
+
+    def row_format(kind: str, append_eos: bool) -> RowFormat:
+        return RowFormat(
+            templator=flags[f"{kind}_templator"],
+            markers=tuple(flags[f"{kind}_markers"]),
+            spans=tuple(flags[f"{kind}_spans"]),
+            max_length=flags["max_length"],
+            append_eos=append_eos,
         )
-        for kind in ("query", "document")
-    )
-    return query, document
+
+    return row_format("query", flags.get("append_eos", False)), row_format("document", append_eos=False)

@@ -10,13 +10,13 @@ from common.pretrained.vocabulary import Vocabulary
 from recipes.onegen.documents import Documents
 from recipes.onegen.flags import DataFlags, row_formats
 from recipes.onegen.queries import Queries
-from recipes.onegen.rows import RowMaker
+from recipes.onegen.rows import RowFormat, RowMaker
 from recipes.onegen.source import Source
 from recipes.onegen.workflow import fetch_if_absent
 
 
 def open_source(cfg: DataFlags, world: World) -> Source:
-    """A collective."""
+    """The starting model and its tokenizer. Every rank must call this."""
     tokenizer = cfg.tokenizer_path and find_folder_once(cfg.tokenizer_path, world, cfg.origin("tokenizer_path"))
     model = find_folder_once(cfg.load, world, cfg.origin("load"))
     source = Source(model, tokenizer or model, cfg.new_tokens)
@@ -27,7 +27,11 @@ def open_source(cfg: DataFlags, world: World) -> Source:
 
 
 def open_data(cfg: DataFlags, vocabulary: Vocabulary, world: World) -> tuple[Queries, Queries | None]:
-    """The training and the validation records, which share their documents. A collective."""
+    """The training and the validation records, which share their documents. Every rank must call this."""
+
+    def row_maker(kind: str, form: RowFormat) -> RowMaker:
+        origins = (cfg.origin(f"{kind}_templator"), cfg.origin(f"{kind}_markers"), cfg.origin(f"{kind}_spans"))
+        return RowMaker(vocabulary, form, origins)
 
     def path_of(name: str) -> Path:
         return download_once(lambda: fetch_if_absent(getattr(cfg, name), cfg.hub_files, cfg.origin(name)), world)
@@ -43,14 +47,14 @@ def open_data(cfg: DataFlags, vocabulary: Vocabulary, world: World) -> tuple[Que
         queries.expect_draws(cfg.n_pos_per_sent, cfg.n_neg_per_pos, cfg.group_size)
         return queries
 
-    query_maker, document_maker = (
-        RowMaker(vocabulary, form, tuple(cfg.origin(f"{kind}_{part}") for part in ("templator", "markers", "spans")))
-        for kind, form in zip(("query", "document"), row_formats(vars(cfg)), strict=True)
-    )
+    query_format, document_format = row_formats(vars(cfg))
+    query_maker = row_maker("query", query_format)
+    document_maker = row_maker("document", document_format)
     data_path, db_path = path_of("data_path"), path_of("db_path")
     with all_problems_at_once() as attempt:
-        # Records are checked against the sound documents. Without any, every one would seem at fault.
-        if (documents := attempt(lambda: open_documents(db_path))) is not None and documents.uids:
+        documents = attempt(lambda: open_documents(db_path))
+        # Records are checked against the valid documents. Without any, every record would seem at fault.
+        if documents is not None and documents.uids:
             train_data = attempt(lambda: open_queries(data_path))
             val_data = attempt(partial(open_queries, cfg.val_path)) if cfg.val_path else None
     return train_data, val_data

@@ -36,8 +36,11 @@ class OneGen(nn.Module):
         if cfg is not None and cfg.lora_rank:
             layers = self.model.layers.named_modules(prefix="model.layers")
             add_lora(self, [name for name, layer in layers if isinstance(layer, nn.Linear)], cfg)
-            tables = {"input": "model.embed_tokens"} | ({} if self.is_tied else {"output": "lm_head"})
-            self.new_rows = NewRows(tables, special_ids, self.width) if special_ids else None
+            if special_ids:
+                tables = {"input": "model.embed_tokens"}
+                if not self.is_tied:
+                    tables["output"] = "lm_head"
+                self.new_rows = NewRows(tables, special_ids, self.width)
 
     @property
     def blocks(self) -> list[nn.Module]:
@@ -51,11 +54,13 @@ class OneGen(nn.Module):
         """Log-probabilities (targets,) and vectors (markers, width), in float32."""
         if self.training:
             torch.manual_seed(batch.seed)
-        hidden = self.hidden(batch.input_ids, batch.position_ids, batch.boundaries, max(batch.lengths, default=2))
+        longest = max(batch.lengths, default=2)  # a rank without rows runs a filler of two tokens
+        hidden = self.hidden(batch.input_ids, batch.position_ids, batch.boundaries, longest)  # (tokens, width)
         vectors = hidden.index_select(0, batch.marker_positions).float()
         if batch.is_legacy and batch.lengths:
             norms = hidden.float().unflatten(0, (len(batch.lengths), -1)).norm(dim=1)  # (rows, width)
-            vectors = vectors / norms.clamp(min=1e-12)[batch.marker_positions // batch.lengths[0]]
+            row_of_marker = batch.marker_positions // batch.lengths[0]  # the rows are padded to one length
+            vectors = vectors / norms.clamp(min=1e-12)[row_of_marker]
         if vectors_only:
             return vectors.new_zeros(0), vectors
         head = self.lm_head.weight
@@ -83,12 +88,13 @@ class OneGen(nn.Module):
 
     def stored_as(self, name: str, shape: Size) -> Stored:
         if self.new_rows is not None and name.startswith(f"{NEW_ROWS}."):
-            return Stored([f"{self.new_rows.tables[name.partition('.')[2]]}.weight{CHOSEN}"])
+            _, _, table = name.partition(".")  # "input" or "output"
+            return Stored([f"{self.new_rows.tables[table]}.weight{CHOSEN}"])
         return Stored([name])
 
     def count_flops(self, batch: Batch) -> float:
-        attention = [block.self_attn for block in self.model.layers]
-        windows = [getattr(one, "sliding_window", getattr(self.sizes, "sliding_window", None)) for one in attention]
+        default_window = getattr(self.sizes, "sliding_window", None)
+        windows = [getattr(block.self_attn, "sliding_window", default_window) for block in self.model.layers]
         head_size = getattr(self.sizes, "head_dim", None) or self.width // self.sizes.num_attention_heads
         pairs = sum(causal_pairs(batch.lengths, window) * windows.count(window) for window in set(windows))
         return (

@@ -10,7 +10,7 @@ from common.data.records import IndexedRecords
 from common.distributed.world import World
 from common.errors import BadData, UserError
 from common.flags import ReadingFlags
-from recipes.onegen.documents import Documents
+from recipes.onegen.documents import Documents, Marker
 from recipes.onegen.rows import Row, RowMaker
 from recipes.onegen.sampling import Query
 from recipes.onegen.scanning import describe, refusal, scan_conversations
@@ -22,20 +22,30 @@ def answers_of(record: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 class Queries:
-    """Making one is a collective: the ranks share the scan."""
+    """The records of one file. Every rank must construct this, because the ranks share the scan."""
 
     def __init__(self, path: Path, maker: RowMaker, documents: Documents, cfg: ReadingFlags, world: World) -> None:
-        self.maker, self.documents, self.records = maker, documents, IndexedRecords(path, world)
+        self.maker = maker
+        self.documents = documents
+        self.records = IndexedRecords(path, world)
         key = ["queries", documents.records.fingerprint, vars(documents.maker.form)]
         measured, problems = scan_conversations(self.records, maker, self._measure, key, cfg, world)
+        self.own_lengths = array("i")  # of the record alone, without its documents
+        self.marker_counts = array("i")
+        self.eligible_counts = array("i")  # markers that can be anchors: they have a positive and negatives
+        remarks: list[list[str]] = []
+        for measurement in measured:
+            length, markers, eligible, record_remarks = measurement or (0, 0, 0, [])  # a bad record has None
+            self.own_lengths.append(length)
+            self.marker_counts.append(markers)
+            self.eligible_counts.append(eligible)
+            remarks.append(record_remarks)
         if problems:
-            raise refusal(self.records, problems, [one[-1] if one else [] for one in measured], rest=None)
-        *columns, remarks = zip(*measured, strict=True)
-        self.own_lengths, self.marker_counts, self.eligible_counts = (array("i", column) for column in columns)
-        self.lengths = self.own_lengths
+            raise refusal(self.records, problems, remarks, rest=None)
+        self.lengths = self.own_lengths  # until `expect_draws` adds the documents
         # A file that names no positive at all is for generation alone, which is no mistake.
         self.has_lost_every_anchor = not any(self.eligible_counts) and any(
-            "absent" in own or "unopposed" in own for own in remarks
+            "absent" in record_remarks or "unopposed" in record_remarks for record_remarks in remarks
         )
         self.bad = BadSamples(len(self.lengths), cfg)  # stays empty: there are no media
         counts = f"{len(self.lengths):,} records with {sum(self.marker_counts):,} markers"
@@ -44,16 +54,20 @@ class Queries:
 
     def expect_draws(self, most_anchors: int, negatives: int, group_size: int) -> None:
         """Check that the documents can supply any group, and count a record's documents into `lengths`."""
-        anchors, documents = [min(count, most_anchors) for count in self.eligible_counts], self.documents
-        needed = sum(sorted(anchors)[-group_size:]) * (1 + negatives)
+        documents = self.documents
+        anchor_counts = [min(count, most_anchors) for count in self.eligible_counts]
+        most_anchors_in_group = sum(sorted(anchor_counts)[-group_size:])
+        needed = most_anchors_in_group * (1 + negatives)
         if negatives and needed > documents.first_markers[-1]:
             raise BadData(
                 f"a group of {self.records.path} may need {needed} distinct positives and negatives, but "
                 f"{documents.records.path} has {documents.first_markers[-1]} markers. Lower --n-neg-per-pos, "
                 "--n-pos-per-sent or --group-size."
             )
-        per_anchor = round((1 + negatives) * sum(documents.lengths) / len(documents.lengths))
-        self.lengths = array("i", (own + n * per_anchor for own, n in zip(self.own_lengths, anchors, strict=True)))
+        tokens_per_anchor = round((1 + negatives) * sum(documents.lengths) / len(documents.lengths))
+        self.lengths = array("i")
+        for length, anchors in zip(self.own_lengths, anchor_counts, strict=True):
+            self.lengths.append(length + anchors * tokens_per_anchor)
 
     def fingerprints(self) -> dict[str, str]:
         return {DATA: self.records.fingerprint, "document file": self.documents.records.fingerprint}
@@ -65,7 +79,7 @@ class Queries:
         return self.maker.make(parse_conversation(self.records.value(sample)))
 
     def queries(self, sample: int) -> list[Query]:
-        """One for each marker that survives the cut."""
+        """A query for each of the record's markers that survives the cut at max_length."""
         record: Any = self.records.value(sample)
         answers = answers_of(record)
         if all(answer.get("positive") for answer in answers):  # then the lists tell the counts, without tokenizing
@@ -75,8 +89,10 @@ class Queries:
         return self._parse(answers, counts)[: self.marker_counts[sample]]
 
     def show_sample(self) -> str:
-        shown = [(self.place(0), self.maker.show(self.load(0)))]
-        shown.append((self.documents.place(0), self.documents.maker.show(self.documents.row(0))))
+        shown = [
+            (self.place(0), self.maker.show(self.load(0))),
+            (self.documents.place(0), self.documents.maker.show(self.documents.row(0))),
+        ]
         return "\n".join(f"{place}, with its targets in [[brackets]]:\n{text}" for place, text in shown)
 
     def _parse(self, answers: list[dict[str, Any]], counts: list[int]) -> list[Query]:
@@ -84,22 +100,37 @@ class Queries:
         for answer, count in zip(answers, counts, strict=True):
             if count and "positive" not in answer:
                 raise UserError("an answer with markers needs `positive`, which may be an empty list.")
-            lists = [answer.get(key) or [None] * count for key in ("positive", "negative")]
-            for key, entries in zip(("positive", "negative"), lists, strict=True):
-                if not isinstance(entries, list) or len(entries) != count:
-                    raise UserError(f"an answer has {count} markers, so `{key}` must be a list of {count} entries.")
-            for pair in zip(*lists, strict=True):
-                references = [[] if one is None else one if isinstance(one, list) else [one] for one in pair]
-                queries.append(Query(*([self.documents.find(one) for one in some] for some in references)))
+            positives = _entry_per_marker(answer, "positive", count)
+            negatives = _entry_per_marker(answer, "negative", count)
+            for positive, negative in zip(positives, negatives, strict=True):
+                queries.append(Query(self._find_all(positive), self._find_all(negative)))
         return queries
 
+    def _find_all(self, entry: Any) -> list[Marker | None]:
+        """An entry is null, one reference, or a list of references."""
+        if entry is None:
+            return []
+        references = entry if isinstance(entry, list) else [entry]
+        return [self.documents.find(reference) for reference in references]
+
     def _measure(self, value: Any) -> list[Any]:
+        """A record's length, its counts of markers and of eligible markers, and remarks. The scan caches it as JSON."""
         row = self.maker.make(parse_conversation(value), with_remarks=True)
         queries = self._parse(answers_of(value), row.markers_by_answer)[: len(row.markers)]
-        remarks = {
-            "untaught": not row.is_target.any(),
-            "absent": any(None in query.positives for query in queries),
-            "unopposed": any(any(query.positives) and not query.negatives for query in queries),
-        }
-        eligible = sum(bool(any(query.positives) and query.negatives) for query in queries)
-        return [len(row.ids), len(row.markers), eligible, row.remarks + [name for name in remarks if remarks[name]]]
+        with_positive = [query for query in queries if any(query.positives)]
+        eligible = [query for query in with_positive if query.negatives]
+        remarks = list(row.remarks)
+        if not row.is_target.any():
+            remarks.append("untaught")
+        if any(None in query.positives for query in queries):
+            remarks.append("absent")
+        if len(eligible) < len(with_positive):
+            remarks.append("unopposed")
+        return [len(row.ids), len(row.markers), len(eligible), remarks]
+
+
+def _entry_per_marker(answer: dict[str, Any], key: str, count: int) -> list[Any]:
+    entries = answer.get(key) or [None] * count
+    if not isinstance(entries, list) or len(entries) != count:
+        raise UserError(f"an answer has {count} markers, so `{key}` must be a list of {count} entries.")
+    return entries

@@ -19,6 +19,7 @@ def write_random_model(
     torch.manual_seed(0)
     with torch.device(device):
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **(ids | dict(sizes))), dtype=dtype)
+        config = AutoConfig.for_model(kind, **(ids | dict(sizes)))
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     model.save_pretrained(folder)
     wrapped.save_pretrained(folder)

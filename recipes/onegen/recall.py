@@ -1,7 +1,7 @@
 """Recall and mean reciprocal rank of a file's queries, against every marker of the documents."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from common.data.loader import to_device, validation_batches
 from common.distributed.world import World
 from common.flags import CommonFlags
 from recipes.onegen.batch import Batch, pack_all_markers
-from recipes.onegen.documents import Documents
+from recipes.onegen.documents import Documents, Marker
 from recipes.onegen.model import OneGen
 from recipes.onegen.queries import Queries
 from recipes.onegen.rows import Row
@@ -20,7 +20,7 @@ TIE = 1e-6  # a document this close to the best positive counts as ahead of it
 
 
 class _Rows:
-    """Some rows of a file, whose markers are numbered in turn."""
+    """The chosen rows of a file, as data for `validation_batches`. Their markers get consecutive slots."""
 
     def __init__(
         self, row_of: Callable[[int], Row], numbers: Sequence[int], lengths: Sequence[int], file: Queries | Documents
@@ -36,42 +36,68 @@ class _Rows:
         return sample
 
     def collate(self, loaded: list[int], on_all_ranks: list[int]) -> Batch:
-        return pack_all_markers([self.row_of(self.numbers[n]) for n in loaded], [self.first_slots[n] for n in loaded])
+        rows = [self.row_of(self.numbers[sample]) for sample in loaded]
+        return pack_all_markers(rows, [self.first_slots[sample] for sample in loaded])
 
 
 @torch.no_grad()
 def retrieval_scores(model: OneGen, data: Queries, cfg: CommonFlags, world: World) -> dict[str, float]:
-    """Any of a query's positives is a hit. No more than one pass's document vectors are kept. A collective."""
+    """A query's rank is that of its best positive. Every rank must call this.
+
+    The positives are embedded first. Then all documents are, one pass at a time, to count those that score higher.
+    So the vectors of all documents are never in memory together.
+    """
     documents, device = data.documents, world.device
     records = [record for record, count in enumerate(data.marker_counts) if count]
-    wanted = [set(filter(None, query.positives)) for record in records for query in data.queries(record)]
-    pairs = [(query, marker) for query, markers in enumerate(wanted) for marker in markers]
+    pairs = _query_positive_pairs(data, records)
     if not pairs:
         return {}
 
-    def unit_vectors(batch: Batch) -> Tensor:
-        return F.normalize(model(batch, vectors_only=True)[1], dim=-1, eps=1e-8)
+    positive_documents = sorted({marker.document for _, marker in pairs})
+    positive_rows = _Rows(documents.row, positive_documents, documents.lengths, documents)
+    first_slot = dict(zip(positive_documents, positive_rows.first_slots, strict=False))
+    table = []
+    for query, marker in pairs:
+        table.append((query, first_slot[marker.document] + marker.number, documents.slot(marker)))
+    # Each is (pairs,): the query, and its positive's slot in `positive_rows` and among all documents.
+    pair_queries, pair_positives, pair_slots = torch.tensor(table, device=device).T
 
-    def on_every_rank(rows: _Rows) -> Tensor:
-        vectors = torch.zeros(rows.first_slots[-1], model.width, device=device)
-        for batch in (to_device(batch, device) for batch in validation_batches(rows, cfg, world)):
-            vectors[batch.slots] = unit_vectors(batch)
-        return world.sum(vectors)
+    queries = _embed(model, _Rows(data.load, records, data.own_lengths, data), cfg, world)  # (queries, width)
+    pair_scores = (queries[pair_queries] * _embed(model, positive_rows, cfg, world)[pair_positives]).sum(-1)
+    best_positive = queries.new_full((len(queries),), -torch.inf).scatter_reduce(0, pair_queries, pair_scores, "amax")
 
-    positive_rows = _Rows(documents.row, sorted({marker.document for _, marker in pairs}), documents.lengths, documents)
-    first_slot = dict(zip(positive_rows.numbers, positive_rows.first_slots, strict=False))
-    columns = [(query, first_slot[one.document] + one.number, documents.slot(one)) for query, one in pairs]
-    pair_queries, pair_rows, pair_slots = torch.tensor(columns, device=device).T
-    queries = on_every_rank(_Rows(data.load, records, data.own_lengths, data))  # (queries, width)
-    scores = (queries[pair_queries] * on_every_rank(positive_rows)[pair_rows]).sum(-1)
-    best = queries.new_full((len(queries),), -torch.inf).scatter_reduce(0, pair_queries, scores, "amax")
-
-    ahead = torch.zeros(len(queries), device=device)
-    for batch in (to_device(batch, device) for batch in validation_batches(documents, cfg, world)):
-        is_ahead = ~(queries @ unit_vectors(batch).T < best[:, None] - TIE)  # (queries, markers); NaN is ahead too
-        pair, marker = (pair_slots[:, None] == batch.slots).nonzero().T
-        is_ahead[pair_queries[pair], marker] = False
+    ahead = torch.zeros(len(queries), device=device)  # how many markers outrank each query's best positive
+    for batch in validation_batches(documents, cfg, world):
+        batch = to_device(batch, device)
+        # (queries, markers). It is written as "not behind", so that NaN counts as ahead.
+        is_ahead = ~(queries @ _unit_vectors(model, batch).T < best_positive[:, None] - TIE)
+        pair, column = (pair_slots[:, None] == batch.slots).nonzero().T
+        is_ahead[pair_queries[pair], column] = False  # a query's own positives do not count against it
         ahead += is_ahead.sum(1)
     ranks = 1 + world.sum(ahead)[pair_queries.unique()].double()
     recalls = {f"val_recall@{k}": (ranks <= k).double().mean().item() for k in (1, 5)}
     return recalls | {"val_mrr": ranks.reciprocal().mean().item()}
+
+
+def _query_positive_pairs(data: Queries, records: list[int]) -> list[tuple[int, Marker]]:
+    """Each query's number, counted over these records, with each of its distinct positives."""
+    queries = chain.from_iterable(data.queries(record) for record in records)
+    pairs = []
+    for number, query in enumerate(queries):
+        positives = {marker for marker in query.positives if marker is not None}
+        pairs += [(number, marker) for marker in positives]
+    return pairs
+
+
+def _unit_vectors(model: OneGen, batch: Batch) -> Tensor:
+    _, vectors = model(batch, vectors_only=True)
+    return F.normalize(vectors, dim=-1, eps=1e-8)
+
+
+def _embed(model: OneGen, rows: _Rows, cfg: CommonFlags, world: World) -> Tensor:
+    """(markers, width). Every rank must call this: each computes a share, and all get the whole."""
+    vectors = torch.zeros(rows.first_slots[-1], model.width, device=world.device)
+    for batch in validation_batches(rows, cfg, world):
+        batch = to_device(batch, world.device)
+        vectors[batch.slots] = _unit_vectors(model, batch)
+    return world.sum(vectors)

@@ -25,9 +25,9 @@ class RowFormat:
 class Row:
     ids: np.ndarray
     is_target: np.ndarray  # token i is predicted from position i - 1
-    markers: list[int]  # positions, of those that survive the cut
-    markers_by_answer: list[int] = field(default_factory=list)  # counts, before the cut
-    remarks: list[str] = field(default_factory=list)
+    markers: list[int]  # the positions of the markers that survive the cut at max_length
+    markers_by_answer: list[int] = field(default_factory=list)  # how many each answer has, before the cut
+    remarks: list[str] = field(default_factory=list)  # what to warn about: keys of REMARKS in scanning.py
 
 
 def unsupervised_row(ids: list[int], markers: list[int]) -> Row:
@@ -35,14 +35,17 @@ def unsupervised_row(ids: list[int], markers: list[int]) -> Row:
 
 
 def split_template(template: str, origin: str, slot: str = "input") -> tuple[str, str]:
-    """The text before and after the one slot of a Python format string. Nothing in it is evaluated."""
-    sides = [""]
-    with suppress(ValueError):
+    """The text before and after a Python format string's one placeholder, named `slot`. Nothing is evaluated."""
+    sides, placeholders = [""], []
+    with suppress(ValueError):  # a stray brace
         for text, name, _, _ in Formatter().parse(template):
             sides[-1] += text
-            sides += [] if name is None else [""] if name == slot else ["", ""]
-        if len(sides) == 2:
-            return sides[0], sides[1]
+            if name is not None:
+                placeholders.append(name)
+                sides.append("")
+        if placeholders == [slot]:
+            before, after = sides
+            return before, after
     raise UserError(f"{origin} must hold {{{slot}}} once. Write any other brace twice.")
 
 
@@ -58,45 +61,56 @@ class RowMaker:
         remedy = "Add it to special_token_list, or to --new-tokens, where a description must follow each token."
         self.marker_ids = [vocabulary.id_of(token, origins[1], remedy) for token in form.markers]
         span_ids = [vocabulary.id_of(token, origins[2], remedy) for token in form.spans]
-        self.closers = dict(zip(span_ids[::2], span_ids[1::2], strict=True))
-        self.ending = vocabulary.encode(self.templator.segments(Conversation(None, ["", ""]))[1].strip())
+        self.closers = dict(zip(span_ids[::2], span_ids[1::2], strict=True))  # by the span's opening token
+        empty_answer = self.templator.segments(Conversation(system=None, turns=["", ""]))[1]
+        self.ending = vocabulary.encode(empty_answer.strip())  # what the templator puts after an answer
         if form.append_eos and vocabulary.eos is None:
             raise UserError("--append-eos needs a tokenizer with an end token.")
 
     @property
     def stop_ids(self) -> set[int]:
-        is_one_token = len(self.ending) == 1  # or the templator spells another model's end of turn
-        return self.vocabulary.stop_ids | set(self.ending if is_one_token else [])
+        # An ending of several tokens is another model's end of turn, which this tokenizer spells out.
+        end_of_turn = self.ending if len(self.ending) == 1 else []
+        return self.vocabulary.stop_ids | set(end_of_turn)
 
     def make(self, conversation: Conversation, with_remarks: bool = False) -> Row:
-        segments = self.templator.segments(conversation)
+        segments = self.templator.segments(conversation)  # prompt, answer, prompt, ...
         pieces = [self.vocabulary.encode(text) for text in segments]
         remarks = self._remarks(conversation, segments, pieces) if with_remarks else []
-        if self.form.append_eos and len(pieces) % 2 == 0 and not self.stop_ids.intersection(pieces[-1][-1:]):
+        ends_with_answer = len(pieces) % 2 == 0
+        if self.form.append_eos and ends_with_answer and not self._ends_with_stop(pieces[-1]):
             pieces[-1].append(self.vocabulary.eos)
 
         ids: list[int] = []
-        is_target, markers, counts = [], [], []
+        is_target, markers, markers_by_answer = [], [], []
         for number, piece in enumerate(pieces):
-            is_target += self._outside_spans(piece) if number % 2 else [False] * len(piece)
-            if number % 2:
-                found = [len(ids) + n for n, id_ in enumerate(piece) if id_ in self.marker_ids]
-                markers += found
-                counts.append(len(found))
+            is_answer = number % 2 == 1
+            if is_answer:
+                is_target += self._outside_spans(piece)
+                positions = [len(ids) + offset for offset, id_ in enumerate(piece) if id_ in self.marker_ids]
+                markers += positions
+                markers_by_answer.append(len(positions))
+            else:
+                is_target += [False] * len(piece)
             ids += piece
         if not ids:
             raise UserError("its messages are empty.")
-        for position in (-1, *markers):  # a marker's state is a search vector, so it predicts nothing
-            is_target[position + 1 : position + 2] = [False] * (position + 1 < len(ids))
+        is_target[0] = False  # nothing predicts the first token
+        for position in markers:  # a marker's state is a search vector, so it predicts nothing
+            if position + 1 < len(ids):
+                is_target[position + 1] = False
 
         limit = self.form.max_length
-        remarks += ["cut"] * (len(ids) > limit)
+        if len(ids) > limit:
+            remarks.append("cut")
         kept = [position for position in markers if position < limit]
-        return Row(np.array(ids[:limit]), np.array(is_target[:limit]), kept, counts, remarks)
+        return Row(np.array(ids[:limit]), np.array(is_target[:limit]), kept, markers_by_answer, remarks)
 
     def prompt_around(self, template: tuple[str, str], system: str | None = None) -> tuple[str, str]:
-        """A whole prompt's text before and after the input, from the user message's."""
-        before, _, after = self.templator.segments(Conversation(system, ["\0".join(template)]))[0].partition("\0")
+        """The whole prompt's text before and after the input. `template` is the user message's text around it."""
+        placeholder = "\0"
+        whole_prompt = self.templator.segments(Conversation(system, [placeholder.join(template)]))[0]
+        before, _, after = whole_prompt.partition(placeholder)
         return before, after
 
     def prompt(self, template: tuple[str, str], text: str, system: str | None = None) -> list[int]:
@@ -106,15 +120,29 @@ class RowMaker:
         return ids
 
     def show(self, row: Row) -> str:
+        """The row's text, with its targets in [[brackets]]."""
         tokens = zip(row.ids.tolist(), row.is_target.tolist(), strict=True)
-        runs = [(is_target, [id_ for id_, _ in run]) for is_target, run in groupby(tokens, lambda token: token[1])]
-        return "".join(("[[{}]]" if is_target else "{}").format(self.vocabulary.decode(ids)) for is_target, ids in runs)
+        shown = ""
+        for is_target, run in groupby(tokens, key=lambda token: token[1]):
+            text = self.vocabulary.decode([id_ for id_, _ in run])
+            shown += f"[[{text}]]" if is_target else text
+        return shown
+
+    def _ends_with_stop(self, ids: list[int]) -> bool:
+        return bool(ids) and ids[-1] in self.stop_ids
 
     def _outside_spans(self, ids: list[int]) -> list[bool]:
-        is_outside, closer = [], None
+        """For each token, whether it lies outside every span. A span includes its opening and closing tokens."""
+        is_outside = []
+        closer = None  # the token that ends the open span, if one is open
         for id_ in ids:
-            is_outside.append(closer is None and id_ not in self.closers)
-            closer = self.closers.get(id_) if closer is None else None if id_ == closer else closer
+            if closer is None:
+                closer = self.closers.get(id_)
+                is_outside.append(closer is None)
+            else:
+                is_outside.append(False)
+                if id_ == closer:
+                    closer = None
         if closer is not None:
             raise UserError(f"an answer opens a span that no {self.vocabulary.decode([closer])} closes.")
         return is_outside
@@ -124,6 +152,6 @@ class RowMaker:
         remarks = {
             "joined": self.vocabulary.encode("".join(segments)) != ids,
             "system": conversation.system is not None and not self.templator.system,
-            "endless": not self.form.append_eos and not self.stop_ids.intersection(ids[-1:]),
+            "endless": not self.form.append_eos and not self._ends_with_stop(ids),
         }
         return [name for name, applies in remarks.items() if applies]

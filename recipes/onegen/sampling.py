@@ -16,8 +16,10 @@ class Query(NamedTuple):
 
 
 class Anchor(NamedTuple):
+    """A record's marker that is trained to retrieve, with the positive and the negatives that were drawn for it."""
+
     record: int  # within the group
-    marker: int
+    marker: int  # within the record
     positive: Marker
     negatives: list[Marker]
 
@@ -25,21 +27,26 @@ class Anchor(NamedTuple):
 def draw_group(
     records: Sequence[Sequence[Query]], marker_counts: Sequence[int], most: int, negatives: int, random: RandomState
 ) -> list[Anchor]:
-    """At most `most` anchors a record. No negative is another anchor's negative, or any anchor's positive."""
+    """Draws up to `most` anchors from each record. No negative is used twice, or is any anchor's positive."""
     anchors = []
     for record, queries in enumerate(records):
-        drawn = [
-            query.positives[random.randint(len(query.positives))] if query.positives else None for query in queries
-        ]
-        eligible = [Anchor(record, n, found, []) for n, found in enumerate(drawn) if found and queries[n].negatives]
-        anchors += [eligible[n] for n in sorted(random.permutation(len(eligible))[:most])]
+        eligible = []
+        for marker, query in enumerate(queries):
+            if not query.positives:
+                continue
+            positive = query.positives[random.randint(len(query.positives))]
+            if positive and query.negatives:
+                eligible.append(Anchor(record, marker, positive, negatives=[]))
+        chosen = random.permutation(len(eligible))[:most]
+        anchors += [eligible[index] for index in sorted(chosen)]
 
     taken = {anchor.positive for anchor in anchors}
     for anchor in anchors:
-        listed = iter(records[anchor.record][anchor.marker].negatives)
+        query = records[anchor.record][anchor.marker]
+        listed = (negative for negative in query.negatives if negative is not None)
         while len(anchor.negatives) < negatives:
-            candidate = next(filter(None, listed), None)
-            if candidate is None:
+            candidate = next(listed, None)
+            if candidate is None:  # the list is used up, so draw from all documents
                 document = random.randint(len(marker_counts))
                 candidate = Marker(document, random.randint(marker_counts[document]))
             if candidate not in taken:

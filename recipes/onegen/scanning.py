@@ -32,7 +32,7 @@ def scan_conversations(
     cfg: ReadingFlags,
     world: World,
 ) -> Scanned:
-    """`measure` of each record's value. A collective."""
+    """Applies `measure` to each record's value, and caches the results. Every rank must call this."""
     key = [key, records.fingerprint, maker.vocabulary.fingerprint(), sorted(maker.stop_ids), vars(maker.form)]
     key += [code_fingerprint(__file__)]
     return scan(records.path, len(records), lambda record: measure(records.value(record)), key, cfg, world)
@@ -43,14 +43,14 @@ def describe(records: IndexedRecords, what: str, lengths: Any, remarks: Sequence
 
 
 def refusal(records: IndexedRecords, problems: dict[int, str], remarks: Sequence[list[str]], rest: Any) -> BadData:
-    """With the sound records' warnings, so that one round of edits can mend all."""
+    """The error for the bad records. It includes the others' warnings, so that one round of edits can fix all."""
     return BadData(f"{bad_records(problems, records.place, len(records))}{_warnings(records, remarks)}", rest)
 
 
 def _warnings(records: IndexedRecords, remarks: Sequence[list[str]]) -> str:
-    found = {text: [number for number, own in enumerate(remarks) if name in own] for name, text in REMARKS.items()}
-    return "".join(
-        f"\nwarning: {len(numbers):,} records {text}. The first: {records.place(numbers[0])}"
-        for text, numbers in found.items()
-        if numbers
-    )
+    warnings = ""
+    for name, text in REMARKS.items():
+        numbers = [number for number, record_remarks in enumerate(remarks) if name in record_remarks]
+        if numbers:
+            warnings += f"\nwarning: {len(numbers):,} records {text}. The first: {records.place(numbers[0])}"
+    return warnings

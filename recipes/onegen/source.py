@@ -23,21 +23,24 @@ TABLES = ("model.embed_tokens.weight", "lm_head.weight")
 
 
 class Source:
+    """A model's folder, seen with the new tokens added. `new_tokens` maps each token to its description."""
+
     def __init__(
         self, model: Path, tokenizer: Path, new_tokens: dict[str, str], add_prefix_space: bool = False
     ) -> None:
         self.folder, self.tokenizer_folder = ModelFolder(model), tokenizer
-        if blank := [token for token, description in new_tokens.items() if not (token and description)]:
-            raise UserError(f"the special token {blank[0]!r} needs a name and a description.")
+        for token, description in new_tokens.items():
+            if not (token and description):
+                raise UserError(f"the special token {token!r} needs a name and a description.")
         self.sizes = read_sizes(self.folder)
         self.vocabulary = vocabulary = Vocabulary(tokenizer, list(new_tokens), add_prefix_space=add_prefix_space)
-        descriptions = {vocabulary.id_of(token): vocabulary.fill(["", text]) for token, text in new_tokens.items()}
-        self.descriptions, size = descriptions, vocabulary.size
-        missing = range(self.sizes.vocab_size, size)
-        if any(id_ not in descriptions for id_ in missing):
+        self.descriptions = {vocabulary.id_of(token): vocabulary.fill(["", text]) for token, text in new_tokens.items()}
+        size = vocabulary.size
+        ids_without_rows = range(self.sizes.vocab_size, size)
+        if any(id_ not in self.descriptions for id_ in ids_without_rows):
             raise UserError(f"the tokenizer in {tokenizer} has more tokens than the model's {self.sizes.vocab_size}.")
-        self.special_ids = sorted(descriptions)
-        new_ids = sorted({*self.vocabulary.added_ids, *missing})  # a token that is there already keeps its rows
+        self.special_ids = sorted(self.descriptions)
+        new_ids = sorted({*vocabulary.added_ids, *ids_without_rows})  # a token that is there already keeps its rows
         self.weights = ResizedTables(self.folder, TABLES, size, new_ids, self._mean_row, self.special_ids)
         self.resized: dict[str, Any] = {"vocab_size": size}
         if (getattr(self.sizes, "pad_token_id", None) or 0) >= size:
@@ -45,11 +48,14 @@ class Source:
         self.sizes.update(self.resized)
 
     def require_class(self, name: str | None, origin: str) -> None:
-        if name not in (None, "AutoModelForCausalLM", found := stock_class(self.folder)):
+        found = stock_class(self.folder)
+        if name not in (None, "AutoModelForCausalLM", found):
             raise UserError(f"{origin} is {name}, but {self.folder.path} holds a {found}.")
 
     def _mean_row(self, key: str, id_: int) -> Tensor:
-        return torch.cat([self.folder.read(key, n, n + 1) for n in self.descriptions[id_]]).float().mean(0)
+        """A new token's row in the table `key`: the mean of the rows of its description's tokens."""
+        rows = [self.folder.read(key, row, row + 1) for row in self.descriptions[id_]]
+        return torch.cat(rows).float().mean(0)
 
 
 def export_onegen(
@@ -61,6 +67,6 @@ def export_onegen(
         copy_companions(stored.path, [*stored.shards, stored.path / INDEX], source.tokenizer_folder, staging)
         source.vocabulary.save(staging)
         write_json(staging / "config.json", stored.config | source.resized | {"architectures": [stock_class(stored)]})
-        formats = dict(zip(("query", "document"), map(asdict, row_formats(flags)), strict=True))
-        write_record(staging, "onegen", formats)
+        query_format, document_format = row_formats(flags)
+        write_record(staging, "onegen", {"query": asdict(query_format), "document": asdict(document_format)})
         write_resized(model, trained, source.weights, layout, staging)

@@ -37,11 +37,15 @@ class Templator:
         if self.has_one_turn and len(conversation.turns) > 2:
             raise UserError("this templator takes one user message and one answer.")
         system = "" if conversation.system is None else (self.system or "").format(text=conversation.system)
-        inside, before = (system, "") if self.has_system_in_prompt else ("", system)
-        first, *others = conversation.turns
-        segments = [self.start + before + self.prompt.format(text=inside + first)]
-        for number, text in enumerate(others):
-            segments.append((self.joiner + self.prompt if number % 2 else self.answer).format(text=text))
+        first_turn, *later_turns = conversation.turns
+        if self.has_system_in_prompt:
+            segments = [self.start + self.prompt.format(text=system + first_turn)]
+        else:
+            segments = [self.start + system + self.prompt.format(text=first_turn)]
+        for number, text in enumerate(later_turns):
+            is_answer = number % 2 == 0
+            template = self.answer if is_answer else self.joiner + self.prompt
+            segments.append(template.format(text=text))
         return segments
 
 
@@ -49,34 +53,34 @@ def _llama3_header(role: str) -> str:
     return f"<|start_header_id|>{role}<|end_header_id|>\n\n"
 
 
-_SELF_RAG = Templator("### Instruction:\n{text}\n\n### Response:\n", "{text}</s>", has_one_turn=True)
+_SELF_RAG = Templator(prompt="### Instruction:\n{text}\n\n### Response:\n", answer="{text}</s>", has_one_turn=True)
 TEMPLATORS = {
     "DocumentTemplator": Templator(),
     "EntityLinking_Llama2Templator": Templator(answer=" {text}", has_one_turn=True),
     "Llama2Templator": Templator(
-        "<s>[INST] {text}[/INST]",
-        "{text} </s>",
-        "<<SYS>>\n{text}\n<</SYS>>\n\n",
+        prompt="<s>[INST] {text}[/INST]",
+        answer="{text} </s>",
+        system="<<SYS>>\n{text}\n<</SYS>>\n\n",
         joiner="\n",
         has_system_in_prompt=True,
     ),
     "Llama3Templator": Templator(
-        _llama3_header("user") + "{text}<|eot_id|>" + _llama3_header("assistant"),
-        "{text}<|eot_id|>",
-        _llama3_header("system") + "{text}<|eot_id|>",
+        prompt=_llama3_header("user") + "{text}<|eot_id|>" + _llama3_header("assistant"),
+        answer="{text}<|eot_id|>",
+        system=_llama3_header("system") + "{text}<|eot_id|>",
         start="<|begin_of_text|>",
     ),
     "Qwen2Templator": Templator(
-        "<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n",
-        "{text}<|im_end|>",
-        "<|im_start|>system\n{text}<|im_end|>\n",
+        prompt="<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n",
+        answer="{text}<|im_end|>",
+        system="<|im_start|>system\n{text}<|im_end|>\n",
         joiner="\n",
     ),
-    "MistralTemplator": Templator("[INST] {text}[/INST]", "{text}</s>", "", start="<s>"),
+    "MistralTemplator": Templator(prompt="[INST] {text}[/INST]", answer="{text}</s>", system="", start="<s>"),
     "GemmaTemplator": Templator(
-        "<start_of_turn>user\n{text}<end_of_turn>\n<start_of_turn>model\n",
-        "{text}<end_of_turn>",
-        "<start_of_turn>system\n{text}<end_of_turn>\n",
+        prompt="<start_of_turn>user\n{text}<end_of_turn>\n<start_of_turn>model\n",
+        answer="{text}<end_of_turn>",
+        system="<start_of_turn>system\n{text}<end_of_turn>\n",
         start="<bos>",
         joiner="\n",
     ),
@@ -94,24 +98,26 @@ class ChatTemplator:
     def __init__(self, tokenizer: Any) -> None:
         if not tokenizer.chat_template:
             raise UserError(f"{CHAT} needs a tokenizer with a chat template. Choose from {', '.join(TEMPLATORS)}.")
-        self.tokenizer, self.stand_in = tokenizer, uuid.uuid4().hex
+        self.tokenizer = tokenizer
+        self.stand_in = uuid.uuid4().hex  # is rendered in place of each answer, to show where the answers go
         self.special = re.compile("|".join(re.escape(token) for token in tokenizer.get_added_vocab()))
 
     def segments(self, conversation: Conversation) -> list[str]:
-        if len(conversation.turns) % 2:
+        if len(conversation.turns) % 2:  # the last prompt has no answer, so render an empty one and drop it
             return self.segments(replace(conversation, turns=[*conversation.turns, ""]))[:-1]
         messages = [] if conversation.system is None else [{"role": "system", "content": conversation.system}]
         for text in conversation.turns[::2]:
             messages += [{"role": "user", "content": text}, {"role": "assistant", "content": self.stand_in}]
         try:
-            prompt, *between = self.tokenizer.apply_chat_template(messages, tokenize=False).split(self.stand_in)
+            prompt, *after_answers = self.tokenizer.apply_chat_template(messages, tokenize=False).split(self.stand_in)
         except TemplateError as error:
             raise UserError(f"the tokenizer's chat template refuses it: {error}") from None
-        if len(between) != len(conversation.turns) // 2:
+        if len(after_answers) != len(conversation.turns) // 2:
             raise UserError("the tokenizer's chat template leaves out or repeats an answer.")
         segments = []
-        for answer, after in zip(conversation.turns[1::2], between, strict=True):
-            end = found.end() if (found := self.special.search(after)) else 0
+        for answer, after in zip(conversation.turns[1::2], after_answers, strict=True):
+            end_of_turn = self.special.search(after)
+            end = end_of_turn.end() if end_of_turn else 0
             space = " " if prompt.endswith(" ") else ""  # tokenizers join it to the word that follows
             segments += [prompt.removesuffix(space), space + answer + after[:end]]
             prompt = after[end:]
@@ -130,15 +136,17 @@ def parse_conversation(record: Any) -> Conversation:
     messages = record.get("messages") if isinstance(record, dict) else None
     if not isinstance(messages, list) or not messages:
         raise UserError("it needs a list of `messages`.")
-    if not all(isinstance(one, dict) and "content" in one for one in messages):
+    if not all(isinstance(message, dict) and "content" in message for message in messages):
         raise UserError("each message needs a `role`, and a `content` in quotes.")
-    texts = [as_text(one["content"], f"message {number}") for number, one in enumerate(messages)]
+    texts = [as_text(message["content"], f"message {number}") for number, message in enumerate(messages)]
     require_at_most(MOST_PARTS, len(texts), "messages")
     require_at_most(MOST_TEXT_CHARACTERS, sum(map(len, texts)), "characters")
     system = texts[0] if role_of(messages[0]) == "system" else None
-    turns: list[Any] = messages[system is not None :]
-    for number, role in enumerate([role_of(message) for message in turns] or [None]):
-        if role != (wanted := ("user", "assistant")[number % 2]):
-            place = number + (system is not None)
-            raise UserError(f"message {place} must have the role {wanted}, not {role!r}.")
-    return Conversation(system, texts[system is not None :])
+    first_turn = 0 if system is None else 1
+    # A system message alone is refused too: the user's message that must follow it has the role None.
+    roles: list[Any] = [role_of(message) for message in messages[first_turn:]] or [None]
+    for turn, role in enumerate(roles):
+        wanted = "assistant" if turn % 2 else "user"
+        if role != wanted:
+            raise UserError(f"message {first_turn + turn} must have the role {wanted}, not {role!r}.")
+    return Conversation(system, texts[first_turn:])

@@ -40,27 +40,23 @@ def read_workflow(path: Path, given: set[str] | None = None, save: Path | None =
         "padding_id": model.get("padding_input_id", int, None),
         "loss_type": loss.choice("loss_type", ("BPR", "InfoNCE")),
         "temperature": loss.get("info_nce_temperature", float, None),
-        **{key: loss.get(key, int, None) for key in ("n_pos_per_sent", "n_neg_per_pos")},
-        **{key: loss.get(key, float, None) for key in ("lambda_g", "lambda_r")},
+        "n_pos_per_sent": loss.get("n_pos_per_sent", int, None),
+        "n_neg_per_pos": loss.get("n_neg_per_pos", int, None),
+        "lambda_g": loss.get("lambda_g", float, None),
+        "lambda_r": loss.get("lambda_r", float, None),
         "new_tokens": _new_tokens(file.section("special_token_list")),
         "hub_files": {},
     }
     model.ignore("model_type", "padding_side", "padding_label_id")
-    keys = {"load": model.name("model_path"), "new_tokens": file.name("special_token_list")}
-    keys |= {name: model.name(name) for name in ("tokenizer_path", "model_class")}
-    keys |= {"padding_id": model.name("padding_input_id")}
-    for kind, name, path_flag in (("query", "train", "data_path"), ("document", "db", "db_path")):
-        data = file.section(f"info-data-{name}")
-        hub = data.section("hf_path", is_required=False)
-        on_hub = (hub.get("repo", str), hub.get("name", str)) if hub.values else None
-        flags[path_flag] = data.file("file_path", Path(*on_hub)) if on_hub else data.file("file_path")
-        flags["hub_files"] |= {str(flags[path_flag]): on_hub} if on_hub else {}
-        flags[f"{kind}_templator"] = data.choice("templator", NAMES)
-        flags[f"{kind}_markers"] = data.texts("repr_token") or data.refuse("repr_token", "must name a token.")
-        flags[f"{kind}_spans"] = _spans(data)
-        data.ignore("cache_file_path")
-        keys |= {path_flag: data.name("file_path"), f"{kind}_markers": data.name("repr_token")}
-        keys |= {f"{kind}_spans": data.name("mask_token_from_to"), f"{kind}_templator": data.name("templator")}
+    keys = {  # the workflow's key behind each flag, for messages
+        "load": model.name("model_path"),
+        "new_tokens": file.name("special_token_list"),
+        "tokenizer_path": model.name("tokenizer_path"),
+        "model_class": model.name("model_class"),
+        "padding_id": model.name("padding_input_id"),
+    }
+    _read_data_section(file.section("info-data-train"), "query", "data_path", flags, keys)
+    _read_data_section(file.section("info-data-db"), "document", "db_path", flags, keys)
     if given is not None:
         flags |= _training_flags(file.section("train"), given)
         flags["resume_from"] = None if "resume_from" in given else _resume_path(file, save or flags["save"])
@@ -70,18 +66,52 @@ def read_workflow(path: Path, given: set[str] | None = None, save: Path | None =
     return {name: value for name, value in flags.items() if value is not None}
 
 
+def _read_data_section(data: Settings, kind: str, path_flag: str, flags: dict[str, Any], keys: dict[str, str]) -> None:
+    """Adds the flags of one data file to `flags`, and the workflow's keys behind them to `keys`."""
+    hub = data.section("hf_path", is_required=False)
+    if hub.values:
+        repository, name = hub.get("repo", str), hub.get("name", str)
+        path = data.file("file_path", Path(repository, name))
+        flags["hub_files"][str(path)] = (repository, name)
+    else:
+        path = data.file("file_path")
+    flags[path_flag] = path
+    flags[f"{kind}_templator"] = data.choice("templator", NAMES)
+    markers = data.texts("repr_token")
+    if not markers:
+        data.refuse("repr_token", "must name a token.")
+    flags[f"{kind}_markers"] = markers
+    flags[f"{kind}_spans"] = _spans(data)
+    data.ignore("cache_file_path")
+
+    keys[path_flag] = data.name("file_path")
+    keys[f"{kind}_markers"] = data.name("repr_token")
+    keys[f"{kind}_spans"] = data.name("mask_token_from_to")
+    keys[f"{kind}_templator"] = data.name("templator")
+
+
 def _new_tokens(lists: Settings) -> dict[str, str]:
-    """In the order that gives the original's ids."""
+    """Each token with its description, in the order that gives the same ids as in the original."""
     sections = [lists.section(role, is_required=False) for role in ("CTX", "GEN", "RET")]
-    return {token: section.get(token, str) for section in sections for token in section.values}
+    descriptions = {}
+    for section in sections:
+        for token in section.values:
+            descriptions[token] = section.get(token, str)
+    return descriptions
 
 
 def _spans(data: Settings) -> tuple[str, ...]:
     pairs = data.get("mask_token_from_to", list, [])
-    pairs = [pairs] if pairs and isinstance(pairs[0], str) else pairs
-    if not all(isinstance(pair, list) and [type(token) for token in pair] == [str, str] for pair in pairs):
-        data.refuse("mask_token_from_to", "must be a pair of an opening and a closing token, or a list of such pairs.")
-    return tuple(token for pair in pairs for token in pair)
+    if pairs and isinstance(pairs[0], str):  # a single pair, without a list around it
+        pairs = [pairs]
+    tokens = []
+    for pair in pairs:
+        if not (isinstance(pair, list) and len(pair) == 2 and all(isinstance(token, str) for token in pair)):
+            data.refuse(
+                "mask_token_from_to", "must be a pair of an opening and a closing token, or a list of such pairs."
+            )
+        tokens += pair
+    return tuple(tokens)
 
 
 def _training_flags(train: Settings, given: set[str]) -> dict[str, Any]:
@@ -97,7 +127,7 @@ def _training_flags(train: Settings, given: set[str]) -> dict[str, Any]:
     flags["precision"] = "bf16" if is_bf16 or is_fp16 else "fp32"
     if is_fp16 and "precision" not in given:
         notify(f"note: {train.name('fp16')} is true. Half precision here is bf16, which needs no loss scaling.")
-    train.choice("optim", ("adamw_torch", "adamw_torch_fused"), None)
+    train.choice("optim", ("adamw_torch", "adamw_torch_fused"), None)  # refuses any other optimizer
     if train.get("deepspeed", str, None):
         notify(f"note: {train.name('deepspeed')} is not read. FSDP shards everything, as stage 3 does.")
     for key, remedy in (("do_eval", "val_path"), ("load_best_model_at_end", "keep_best")):
@@ -107,15 +137,22 @@ def _training_flags(train: Settings, given: set[str]) -> dict[str, Any]:
     if train.get("load_best_model_at_end", bool, False):
         notify("note: the run folder gets the last step's model. recipes.onegen.export writes the best checkpoint's.")
 
-    flags["report_to"] = ()
+    flags["report_to"] = _installed_trackers(train)
+    return flags
+
+
+def _installed_trackers(train: Settings) -> tuple[str, ...]:
+    trackers = []
     for tracker in train.texts("report_to", []):
         if tracker not in ("none", "tensorboard", "wandb"):
             train.refuse("report_to", f"takes none, tensorboard or wandb; not {tracker!r}.")
-        if tracker != "none" and importlib.util.find_spec(tracker):
-            flags["report_to"] += (tracker,)
-        elif tracker != "none":
+        if tracker == "none":
+            continue
+        if importlib.util.find_spec(tracker):
+            trackers.append(tracker)
+        else:
             notify(f"warning: {tracker} is not installed, so the metrics go to metrics.jsonl only.")
-    return flags
+    return tuple(trackers)
 
 
 def _resume_path(file: Settings, save: Path | None) -> Path | None:
