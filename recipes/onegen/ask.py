@@ -48,38 +48,50 @@ def answer(
     max_new_tokens: int = 256,
     max_retrievals: int = 5,
 ) -> list[Answer]:
-    """A document goes in between the training records' first pair of span tokens."""
-    vocabulary, (opening, closing, *_) = trained.vocabulary, maker.form.spans or ("", "")
+    """Each retrieved document is inserted between the training records' first pair of span tokens."""
+    opening, closing = maker.form.spans[:2] or ("", "")
     drafts = [Draft(prompt, max_new_tokens) for prompt in prompts]
     sources: list[list[Hit]] = [[] for _ in prompts]
 
     def retrieve(number: int, draft: Draft, vector: Tensor) -> None:
         draft.is_done = len(sources[number]) == max_retrievals
         if not draft.is_done:
-            sources[number] += index.search(vector[None], 1)[0]
-            draft.ids += vocabulary.fill([opening, sources[number][-1].text, closing])
+            (hits,) = index.search(vector[None], count=1)
+            sources[number] += hits
+            draft.ids += trained.vocabulary.fill([opening, sources[number][-1].text, closing])
             draft.budget = max_new_tokens
 
-    write(trained, drafts, maker.stop_ids, maker.marker_ids, retrieve)
+    write(trained, drafts, maker.stop_ids, pause_ids=maker.marker_ids, on_pause=retrieve)
     answers = []
     for draft, hits in zip(drafts, sources, strict=True):
-        stretches: list[list[int]] = [[]]
-        for id_ in draft.own_ids:
-            if id_ in maker.marker_ids:
-                stretches.append([])
-            elif id_ not in maker.stop_ids:
-                stretches[-1].append(id_)
-        parts = [vocabulary.decode(ids).strip() + f" [{n + 1}]" * (n < len(hits)) for n, ids in enumerate(stretches)]
-        answers.append(Answer(" ".join(parts).strip(), hits))
+        text = _text_with_citations(trained, maker, draft.own_ids, source_count=len(hits))
+        answers.append(Answer(text, hits))
     return answers
+
+
+def _text_with_citations(trained: TrainedModel, maker: RowMaker, ids: list[int], source_count: int) -> str:
+    """Decodes what the model wrote, with [n] in place of the marker that retrieved source n."""
+    between_markers: list[list[int]] = [[]]
+    for id_ in ids:
+        if id_ in maker.marker_ids:
+            between_markers.append([])
+        elif id_ not in maker.stop_ids:
+            between_markers[-1].append(id_)
+    parts = []
+    for number, part_ids in enumerate(between_markers, 1):
+        citation = f" [{number}]" if number <= source_count else ""
+        parts.append(trained.vocabulary.decode(part_ids).strip() + citation)
+    return " ".join(parts).strip()
 
 
 def main(cfg: Config) -> None:
     if cfg.max_new_tokens < 1 or cfg.max_retrievals < 0:
         raise UserError("--max-new-tokens must be at least 1, and --max-retrievals at least 0.")
     trained = cfg.open_model()
-    maker, index = trained.row_makers(cfg.workflow)[0], Index(cfg.index, trained)
-    prompt = maker.prompt(split_template(cfg.input_template, "--input-template"), cfg.question, cfg.system)
+    maker, _ = trained.row_makers(cfg.workflow)
+    index = Index(cfg.index, trained)
+    template = split_template(cfg.input_template, "--input-template")
+    prompt = maker.prompt(template, cfg.question, cfg.system)
     (result,) = answer(trained, maker, index, [prompt], cfg.max_new_tokens, cfg.max_retrievals)
     print(result.text)
     for number, hit in enumerate(result.sources, 1):

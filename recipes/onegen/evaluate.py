@@ -43,7 +43,7 @@ class Config(SelfRagFlags, ModelFlags):
 
 
 def open_task(cfg: Config, world: World) -> tuple[Task, Path | None, Path | None]:
-    """With the paths of its records and its output."""
+    """Returns the task, the path of its records and the path of its output."""
     if cfg.config is None:
         if cfg.load is None:
             raise UserError("give --config, or for Self-RAG --load, --data-path and --output.")
@@ -67,20 +67,25 @@ def main(cfg: Config, world: World) -> None:
         raise UserError("give --data-path and --output, and a --batch-size of at least 1.")
     require_new(output)
     records = checked_records(data_path, task)
-    entities = task.prepare(world) if isinstance(task, LinkingTask) else None
+    entities_fingerprint = task.prepare(world) if isinstance(task, LinkingTask) else None
 
     def predict(piece: range) -> Iterator[Any]:
-        for batch in (piece[start : start + cfg.batch_size] for start in range(0, len(piece), cfg.batch_size)):
-            some = records[batch.start : batch.stop]
-            yield from (record | found for record, found in zip(some, task.predict(some, batch), strict=True))
+        for start in range(0, len(piece), cfg.batch_size):
+            numbers = piece[start : start + cfg.batch_size]
+            batch = records[numbers.start : numbers.stop]
+            for record, prediction in zip(batch, task.predict(batch, numbers), strict=True):
+                yield record | prediction
 
     def report() -> None:
         scores = task.metrics([record.value for record in read_records(output)])
         write_json(output.with_suffix(".metrics.json"), {"records": len(records), **scores})
-        print(*(f"{name} {value:.4f}" for name, value in scores.items()), f"The predictions are in {output}", sep="\n")
+        for name, value in scores.items():
+            print(f"{name} {value:.4f}")
+        print(f"The predictions are in {output}")
 
     files = [file_fingerprint(path) for path in (data_path, cfg.config) if path]
-    key = [task.trained.fingerprint, vars(cfg) | {"batch_size": None}, files, entities]
+    settings = vars(cfg) | {"batch_size": None}  # a rerun may change the batch size, and still resume
+    key = [task.trained.fingerprint, settings, files, entities_fingerprint]
     Pieces(output, key, len(records), RECORDS_PER_PIECE, world).write_lines("Evaluating", predict)
     world.on_main(report)
 

@@ -35,9 +35,11 @@ class Config:
 def main(cfg: Config) -> None:
     checkpoint = open_checkpoint(cfg.checkpoint)
     check_export_folder(cfg.save)
-    flags, base = checkpoint.state["run"]["flags"], find_folder(cfg.load or checkpoint.path_flag("load") or "")
+    flags = checkpoint.state["run"]["flags"]
+    base = find_folder(cfg.load or checkpoint.path_flag("load") or "")
     tokenizer = cfg.tokenizer_path or checkpoint.path_flag("tokenizer_path")
-    source = Source(base, find_folder(tokenizer, "--tokenizer-path") if tokenizer else base, flags["new_tokens"])
+    tokenizer_folder = find_folder(tokenizer, "--tokenizer-path") if tokenizer else base
+    source = Source(base, tokenizer_folder, flags["new_tokens"])
     checkpoint.require_base(source.folder.fingerprint(), base)
 
     model = OneGen(source.sizes, source.special_ids, lora_flags(flags))

@@ -28,7 +28,8 @@ class Config(ModelFlags):
 
 def main(cfg: Config, world: World) -> None:
     trained = cfg.open_model(world)
-    documents = Documents(cfg.db_path, trained.row_makers(cfg.workflow)[1], ReadingFlags(), world)
+    _, document_maker = trained.row_makers(cfg.workflow)
+    documents = Documents(cfg.db_path, document_maker, ReadingFlags(), world)
     world.print(documents.description)
     ensure_index(cfg.output, trained, documents, world, "--output")
 

@@ -42,16 +42,20 @@ def open_linker(cfg: Config, world: World) -> Linker:
     if not (cfg.load and cfg.index) or cfg.max_new_tokens < 1:
         raise UserError("give --load and --index, or --config. --max-new-tokens must be at least 1.")
     trained = cfg.open_model(world)
-    maker, vocabulary = trained.row_makers(cfg.workflow)[0], trained.vocabulary
+    vocabulary = trained.vocabulary
+    maker, _ = trained.row_makers(cfg.workflow)
     template = maker.prompt_around(split_template(cfg.input_template, "--input-template"))
-    rules = dict.fromkeys(maker.form.markers, vocabulary.id_of(CONTINUE)) if vocabulary.has(CONTINUE) else {}
+    rules = {}
+    if vocabulary.has(CONTINUE):
+        rules = {marker: vocabulary.id_of(CONTINUE) for marker in maker.form.markers}
     prompting = Prompting(template, maker.stop_ids, set(maker.marker_ids), cfg.max_new_tokens)
     return Linker(trained, Index(cfg.index, trained), prompting, rules)
 
 
 def main(cfg: Config, world: World) -> None:
     (linked,) = open_linker(cfg, world).link([cfg.text], seeds=[0])
-    world.print(f"{linked.output.strip()}\n" + "No name was found." * (not linked.hits))
+    note = "" if linked.hits else "No name was found."
+    world.print(f"{linked.output.strip()}\n{note}")
     for mention, hit in zip(linked.mentions, linked.hits, strict=True):
         world.print(f"{mention.strip()} -> {hit.uid} (cosine {hit.cosine:.3f}): {hit.text[:200]}")
 

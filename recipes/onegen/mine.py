@@ -17,6 +17,7 @@ from common.errors import UserError
 from common.flags import ReadingFlags
 from recipes.onegen.documents import Documents
 from recipes.onegen.queries import Queries, answers_of
+from recipes.onegen.rows import Row
 from recipes.onegen.search import Hit, Index, ensure_index
 from recipes.onegen.tool_flags import ModelFlags
 from recipes.shared.resumable_work import Pieces, require_new
@@ -44,41 +45,70 @@ def main(cfg: Config, world: World) -> None:
     if cfg.negatives < 1 or cfg.skip < 0:
         raise UserError("--negatives must be at least 1, and --skip at least 0.")
     require_new(cfg.output)
-    trained, index_path = cfg.open_model(world), cfg.index or cfg.output.with_suffix(".index.safetensors")
+    trained = cfg.open_model(world)
+    index_path = cfg.index or cfg.output.with_suffix(".index.safetensors")
     query_maker, document_maker = trained.row_makers(cfg.workflow)
     documents = Documents(cfg.db_path, document_maker, ReadingFlags(), world)
     data = Queries(cfg.data_path, query_maker, documents, ReadingFlags(), world)
     ensure_index(index_path, trained, documents, world, "--index")
     index = Index(index_path, trained)
 
-    def name_of(hit: Hit, barred: set[int]) -> str | None:
-        """None too where `uid-n` is another document's uid."""
-        found = documents.find(name := f"{hit.uid}-{hit.marker}" if hit.marker else hit.uid)
-        return name if found and documents.uids[found.document] == hit.uid and found.document not in barred else None
-
     def mine(piece: range) -> Iterator[Any]:
-        rows = [data.load(record) for record in piece]
-        # No marker of a positive's document is a negative: it would fetch the same text.
-        barred = [{one.document for one in query.positives if one} for n in piece for query in data.queries(n)]
-        spare = max((sum(documents.marker_counts[n] for n in some) for some in barred), default=0)
-        found = zip(index.search(trained.embed(rows), cfg.skip + cfg.negatives + spare), barred, strict=True)
+        rows = [data.load(number) for number in piece]
+        # No marker of a positive's document may be a negative, because it would fetch the same text.
+        positives_by_query = _positive_documents(data, piece)
+        most_excluded = max((_count_markers(documents, positives) for positives in positives_by_query), default=0)
+        hits_by_query = index.search(trained.embed(rows), count=cfg.skip + cfg.negatives + most_excluded)
+        results = zip(hits_by_query, positives_by_query, strict=True)
         for number, row in zip(piece, rows, strict=True):
             record: Any = data.records.value(number)
-            markers = [
-                (answer, n, count)
-                for answer, count in zip(answers_of(record), row.markers_by_answer, strict=True)
-                for n in range(count)
-            ]
-            for (answer, n, count), (hits, positives) in zip(markers[: len(row.markers)], found, strict=False):
-                if positives:
-                    names = [name for hit in hits if (name := name_of(hit, positives))]
-                    answer["negative"] = answer.get("negative") or [[] for _ in range(count)]
-                    answer["negative"][n] = names[cfg.skip :][: cfg.negatives]
+            for answer, marker, markers_in_answer in _markers_of(record, row):
+                hits, positives = next(results)
+                if not positives:
+                    continue
+                if not answer.get("negative"):
+                    answer["negative"] = [[] for _ in range(markers_in_answer)]
+                references = _references(hits, documents, excluded=positives)
+                answer["negative"][marker] = references[cfg.skip : cfg.skip + cfg.negatives]
             yield record
 
     key = [trained.fingerprint, data.records.fingerprint, index.inputs, vars(query_maker.form), vars(cfg)]
     Pieces(cfg.output, key, len(data.lengths), RECORDS_PER_PIECE, world).write_lines("Mining", mine)
     world.print(f"{len(data.lengths):,} records are in {cfg.output}")
+
+
+def _positive_documents(data: Queries, numbers: range) -> list[set[int]]:
+    """For each marker of these records, the documents that hold its positives."""
+    positives_by_query = []
+    for number in numbers:
+        for query in data.queries(number):
+            positives_by_query.append({marker.document for marker in query.positives if marker})
+    return positives_by_query
+
+
+def _count_markers(documents: Documents, numbers: set[int]) -> int:
+    return sum(documents.marker_counts[number] for number in numbers)
+
+
+def _markers_of(record: Any, row: Row) -> list[tuple[dict[str, Any], int, int]]:
+    """For each marker that survives the cut: its answer, its number there, and how many markers that answer has."""
+    markers = []
+    for answer, count in zip(answers_of(record), row.markers_by_answer, strict=True):
+        markers += [(answer, marker, count) for marker in range(count)]
+    return markers[: len(row.markers)]
+
+
+def _references(hits: list[Hit], documents: Documents, excluded: set[int]) -> list[str]:
+    """The hits as a training file names them, without those in the excluded documents."""
+    references = []
+    for hit in hits:
+        reference = f"{hit.uid}-{hit.marker}" if hit.marker else hit.uid
+        found = documents.find(reference)
+        if not reference or found is None or found.document in excluded:
+            continue
+        if documents.uids[found.document] == hit.uid:  # `uid-n` may be another document's uid
+            references.append(reference)
+    return references
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,6 +15,11 @@ from recipes.onegen.rows import Row, unsupervised_row
 from recipes.onegen.writer import Draft, write
 
 FINAL_ANSWER = re.compile("<FINAL-ANSWER>(.*?)</FINAL-ANSWER>", re.DOTALL)
+
+
+class _Document(NamedTuple):
+    title: str
+    sentences: list[str]
 
 
 class MultiHopTask:
@@ -29,62 +34,87 @@ class MultiHopTask:
             self.aliases[entry["Q_id"]] = [*entry.get("aliases", []), *entry.get("demonyms", [])]
 
     def check(self, record: Any) -> None:
-        if not isinstance(record.get("question"), str) or not isinstance(context := record.get("context"), list):
+        context = record.get("context")
+        if not isinstance(record.get("question"), str) or not isinstance(context, list):
             raise UserError("it needs `question` in quotes, and a list of `context`.")
         for entry in context:
-            is_pair = isinstance(entry, list) and [type(one) for one in entry] == [str, list]
-            if not is_pair or not all(isinstance(sentence, str) for sentence in entry[1]):
+            if not _is_document(entry):
                 raise UserError("each entry of `context` must be [title, [sentences]].")
-        self.prompting.prompt(self.trained, record["question"])
+        self.prompting.prompt(self.trained, record["question"])  # refuses an empty prompt
 
     def predict(self, records: list[Any], numbers: range) -> list[dict[str, Any]]:
         config, prompting, vocabulary = self.config, self.prompting, self.trained.vocabulary
-        contexts = [[(title, sentences) for title, sentences in one["context"] if sentences] for one in records]
-        owners = [[document for document in context for _ in document[1]] for context in contexts]  # by sentence
-        rows = [self._document_row(*document) for context in contexts for document in context]
-        vectors = self.trained.embed(rows).split([len(own) for own in owners])  # once, however many hops follow
+        documents_by_sentence, sentence_vectors = self._embed_contexts(records)  # once, however many hops follow
         prompts = [prompting.prompt(self.trained, record["question"]) for record in records]
-        drafts = [Draft(prompt, prompting.max_new_tokens, n) for prompt, n in zip(prompts, numbers, strict=True)]
+        drafts = [Draft(prompt, prompting.max_new_tokens, seed) for prompt, seed in zip(prompts, numbers, strict=True)]
         titles: list[list[str]] = [[] for _ in records]
 
         def retrieve(number: int, draft: Draft, vector: Tensor) -> None:
-            draft.is_done = len(titles[number]) == config.max_retrievals or not owners[number]
+            draft.is_done = len(titles[number]) == config.max_retrievals or not documents_by_sentence[number]
             if not draft.is_done:
-                title, sentences = owners[number][int((vectors[number] @ vector).argmax())]
-                titles[number].append(title)
-                draft.ids += vocabulary.fill(
-                    [config.document_template[0], "".join(sentences), config.document_template[1]]
-                )
+                nearest_sentence = int((sentence_vectors[number] @ vector).argmax())
+                document = documents_by_sentence[number][nearest_sentence]
+                titles[number].append(document.title)
+                before, after = config.document_template
+                draft.ids += vocabulary.fill([before, "".join(document.sentences), after])
                 draft.budget = prompting.max_new_tokens
 
-        queries = prompting.stop_ids & prompting.marker_ids
-        write(self.trained, drafts, prompting.stop_ids - queries, queries, retrieve, prompting.sampling)
-        return [
-            {
+        query_ids = prompting.stop_ids & prompting.marker_ids  # the config lists a query's marker as a stop token
+        write(self.trained, drafts, prompting.stop_ids - query_ids, query_ids, retrieve, prompting.sampling)
+        predictions = []
+        for draft, retrieved_titles in zip(drafts, titles, strict=True):
+            final_answer = FINAL_ANSWER.search(vocabulary.decode(draft.own_ids))
+            prediction = {
                 "model_output": vocabulary.decode(draft.prompt + draft.ids),
-                "model_answer": found[1] if (found := FINAL_ANSWER.search(vocabulary.decode(draft.own_ids))) else None,
-                "retrieved_titles": own,
+                "model_answer": final_answer[1] if final_answer else None,
+                "retrieved_titles": retrieved_titles,
             }
-            for draft, own in zip(drafts, titles, strict=True)
-        ]
+            predictions.append(prediction)
+        return predictions
 
     def metrics(self, records: list[Any]) -> dict[str, float]:
-        scores = [
-            exact_match_and_f1(one["model_answer"], [str(one["answer"]), *self.aliases.get(one.get("answer_id"), [])])
-            for one in records
-            if one.get("answer") is not None
-        ]
-        return dict(zip(("exact_match", "f1"), map(fmean, zip(*scores, strict=True)), strict=False))
+        exact_matches, f1s = [], []
+        for record in records:
+            if record.get("answer") is not None:
+                golds = [str(record["answer"]), *self.aliases.get(record.get("answer_id"), [])]
+                exact_match, f1 = exact_match_and_f1(record["model_answer"], golds)
+                exact_matches.append(exact_match)
+                f1s.append(f1)
+        return {"exact_match": fmean(exact_matches), "f1": fmean(f1s)} if f1s else {}
+
+    def _embed_contexts(self, records: list[Any]) -> tuple[list[list[_Document]], tuple[Tensor, ...]]:
+        """For each record: the document that each sentence is in, and the sentences' vectors (sentences, width)."""
+        rows, documents_by_sentence = [], []
+        for record in records:
+            documents = []
+            for title, sentences in record["context"]:
+                if sentences:
+                    rows.append(self._document_row(title, sentences))
+                    documents += [_Document(title, sentences)] * len(sentences)
+            documents_by_sentence.append(documents)
+        sentence_counts = [len(documents) for documents in documents_by_sentence]
+        return documents_by_sentence, self.trained.embed(rows).split(sentence_counts)
 
     def _document_row(self, title: str, sentences: list[str]) -> Row:
-        config, (before, after) = self.config, self.config.embed_template
+        """A row with one marker after each sentence."""
+        config = self.config
+        before, after = config.embed_template
         parts = [before, f"wiki title: {title}\ncontent: {sentences[0]}", after + config.connector]
-        parts += [part for sentence in sentences[1:] for part in (sentence, config.connector)]
+        for sentence in sentences[1:]:
+            parts += [sentence, config.connector]
         ids = self.prompting.encode(self.trained, parts)
-        markers = [n for n, id_ in enumerate(ids) if id_ in self.prompting.marker_ids][config.skipped_markers :]
+        all_markers = [position for position, id_ in enumerate(ids) if id_ in self.prompting.marker_ids]
+        markers = all_markers[config.skipped_markers :]
         if len(markers) != len(sentences):
             raise UserError(
                 f"{config.file.path} gives {len(markers)} markers to a document of {len(sentences)} sentences. "
                 "sentence_connector must be one marker, and skip_repr_token_cnt those in embed_template."
             )
         return unsupervised_row(ids, markers)
+
+
+def _is_document(entry: object) -> bool:
+    if not isinstance(entry, list) or len(entry) != 2:
+        return False
+    title, sentences = entry
+    return isinstance(title, str) and isinstance(sentences, list) and all(isinstance(text, str) for text in sentences)

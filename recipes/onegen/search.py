@@ -3,8 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from itertools import takewhile
-from operator import eq
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,7 +35,8 @@ class Index:
     """Search is exact."""
 
     def __init__(self, path: Path, trained: TrainedModel) -> None:
-        if (metadata := _metadata(path))["model"] != trained.fingerprint:
+        metadata = _metadata(path)
+        if metadata["model"] != trained.fingerprint:
             raise UserError(
                 f"{path} was made by another model ({metadata['model_path']}, as it was then), whose vectors mean "
                 "nothing to this one. Make a new index with python -m recipes.onegen.index."
@@ -49,10 +48,14 @@ class Index:
             self.entries = json.loads(file.get_tensor("documents").numpy().tobytes())
 
     def search(self, queries: Tensor, count: int) -> list[list[Hit]]:
-        """The nearest markers to each unit vector, best first."""
-        scores = torch.cat([queries @ some.float().T for some in self.vectors.split(ROWS_PER_PRODUCT)], dim=1)
-        cosines, slots = (x.tolist() for x in scores.topk(min(count, len(self.vectors))))
-        return [list(map(self._hit, *row)) for row in zip(slots, cosines, strict=True)]
+        """The `count` nearest markers to each unit vector of `queries` (queries, width), best first."""
+        chunks = self.vectors.split(ROWS_PER_PRODUCT)  # so that only one chunk at a time is held in float32
+        scores = torch.cat([queries @ chunk.float().T for chunk in chunks], dim=1)  # (queries, markers)
+        nearest = scores.topk(min(count, len(self.vectors)))
+        hits_by_query = []
+        for cosines, slots in zip(nearest.values.tolist(), nearest.indices.tolist(), strict=True):
+            hits_by_query.append([self._hit(slot, cosine) for slot, cosine in zip(slots, cosines, strict=True)])
+        return hits_by_query
 
     def _hit(self, slot: int, cosine: float) -> Hit:
         document = int(np.searchsorted(self.first_markers, slot, side="right")) - 1
@@ -61,38 +64,77 @@ class Index:
 
 
 def ensure_index(path: Path, trained: TrainedModel, documents: Documents, world: World, flag: str) -> None:
-    """Make the index, unless this model has made it from these documents. It replaces only an index. A collective."""
+    """Make the index, unless this model has already made it from these documents. Every rank must call this.
+
+    A file at `path` is replaced only if it is an index.
+    """
     inputs = [documents.records.fingerprint, trained.vocabulary.fingerprint(), vars(documents.maker.form)]
     key = {"model": trained.fingerprint, "inputs": hashlib.sha256(json.dumps(inputs).encode()).hexdigest()}
-    if world.on_main(lambda: path.exists() and key.items() <= _metadata(path).items()):
+
+    def is_up_to_date() -> bool:
+        if not path.exists():
+            return False
+        metadata = _metadata(path)
+        return all(metadata.get(name) == value for name, value in key.items())
+
+    if world.on_main(is_up_to_date):
         world.print(f"{path} is up to date.")
         return
     pieces = Pieces(path, [key, trained.dtype], len(documents.uids), DOCUMENTS_PER_PIECE, world, flag)
     for piece in pieces.with_progress("Indexing"):
-        pieces.save(piece, save({"vectors": trained.embed([documents.row(n) for n in piece]).half().cpu()}))
+        vectors = trained.embed([documents.row(document) for document in piece]).half().cpu()
+        pieces.save(piece, save({"vectors": vectors}))
 
     def join(contents: Iterator[bytes], joined: Path) -> None:
-        vectors, done = torch.empty(documents.first_markers[-1], trained.source.sizes.hidden_size, dtype=torch.half), 0
-        for some in (load(content)["vectors"] for content in contents):
-            vectors[done : done + len(some)], done = some, done + len(some)
-        entries = bytearray(json.dumps(list(zip(documents.uids, _texts(documents), strict=True))).encode())
-        tensors = {"vectors": vectors, "first_markers": torch.tensor(documents.first_markers)}
+        vectors = torch.empty(documents.first_markers[-1], trained.source.sizes.hidden_size, dtype=torch.half)
+        start = 0
+        for content in contents:
+            piece_vectors = load(content)["vectors"]
+            vectors[start : start + len(piece_vectors)] = piece_vectors
+            start += len(piece_vectors)
+        tensors = {
+            "vectors": vectors,
+            "first_markers": torch.tensor(documents.first_markers),
+            "documents": _as_json_tensor(list(zip(documents.uids, _texts(documents), strict=True))),
+        }
         about = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "model_path": str(trained.source.folder.path)}
-        save_file(tensors | {"documents": torch.frombuffer(entries, dtype=torch.uint8)}, joined, about | key)
+        save_file(tensors, joined, metadata=about | key)
 
     pieces.join(join)
     world.print(f"{len(documents.uids):,} documents are in {path}")
 
 
+def _as_json_tensor(value: Any) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
 def _texts(documents: Documents) -> list[str]:
-    """A record's `text`. Failing that, its user messages, less the lines of instruction that all of them start with."""
-    records: Iterator[Any] = (documents.records.value(line) for line in documents.lines)
-    given, spoken = zip(
-        *((one.get("text"), "".join(parse_conversation(one).turns[::2])) for one in records), strict=True
-    )
-    first, last = min(spoken).split("\n")[:-1], max(spoken).split("\n")[:-1] if len(spoken) > 1 else []
-    instruction = sum(len(line) + 1 for line, _ in takewhile(lambda pair: eq(*pair), zip(first, last, strict=False)))
-    return [text if isinstance(text, str) else whole[instruction:] for text, whole in zip(given, spoken, strict=True)]
+    """Each record's `text`, or else its user messages without the instruction that all documents start with."""
+    given_texts, user_texts = [], []
+    for line in documents.lines:
+        record: Any = documents.records.value(line)
+        given_texts.append(record.get("text"))
+        user_texts.append("".join(parse_conversation(record).turns[::2]))
+    instruction_length = _length_of_shared_lines(user_texts)
+    texts = []
+    for given, user_text in zip(given_texts, user_texts, strict=True):
+        texts.append(given if isinstance(given, str) else user_text[instruction_length:])
+    return texts
+
+
+def _length_of_shared_lines(texts: list[str]) -> int:
+    """How many characters there are in the whole lines that all the texts start with."""
+    if len(texts) < 2:
+        return 0
+    # A prefix of both the first and the last text in sorted order is a prefix of all.
+    lines_of_first = min(texts).split("\n")[:-1]
+    lines_of_last = max(texts).split("\n")[:-1]
+    length = 0
+    for line, other_line in zip(lines_of_first, lines_of_last, strict=False):
+        if line != other_line:
+            break
+        length += len(line) + 1
+    return length
 
 
 def _metadata(path: Path) -> dict[str, str]:

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
-from itertools import islice
 from statistics import fmean
 from typing import Any, Literal
 
@@ -19,7 +18,7 @@ from recipes.onegen.writer import Draft, write
 
 QUERY, DOCUMENT = "[Question Representation]", "[Document Fragment Representation]"
 INSTRUCTION, RESPONSE = "### Instruction:\n", "\n\n### Response:\n"
-# Each group of tokens, with what each is worth.
+# Self-RAG's reflection tokens, by which the model judges its own work, with the score of each.
 RETRIEVAL = {"[Retrieval]": 1.0, "[No Retrieval]": 0.0}
 RELEVANCE = {"[Relevant]": 1.0, "[Irrelevant]": 0.0}
 SUPPORT = {"[Fully supported]": 1.0, "[Partially supported]": 0.5, "[No support / Contradictory]": 0.0}
@@ -55,7 +54,7 @@ class SelfRagTask:
             raise UserError("give --embed-template: the training documents' instruction, with {input} for the passage.")
         self.trained, self.vocabulary, self.cfg = trained, trained.vocabulary, cfg
         self.embed_template = split_template(cfg.embed_template or "{input}", "--embed-template")
-        self.bos = (self.vocabulary.tokenizer.bos_token or "") * cfg.add_bos_token
+        self.bos = (self.vocabulary.tokenizer.bos_token or "") if cfg.add_bos_token else ""
         for token in (QUERY, DOCUMENT, *RETRIEVAL, *RELEVANCE, *SUPPORT, *UTILITY):
             if not self.vocabulary.has(token):
                 raise UserError(f"the model has no token {token}, so it was not trained for Self-RAG. Give --config.")
@@ -63,7 +62,7 @@ class SelfRagTask:
     def check(self, record: Any) -> None:
         if not isinstance(record.get("question"), str) or not isinstance(record.setdefault("ctxs", []), list):
             raise UserError("it needs `question` in quotes, and a list of `ctxs`.")
-        if not all(isinstance(one, dict) and isinstance(one.get("text"), str) for one in record["ctxs"]):
+        if not all(isinstance(passage, dict) and isinstance(passage.get("text"), str) for passage in record["ctxs"]):
             raise UserError("each of `ctxs` needs a `title` and a `text`.")
         if not isinstance(record.get("answers", []), list):
             raise UserError("`answers` must be a list.")
@@ -72,62 +71,87 @@ class SelfRagTask:
         return [self._predict_one(record) for record in records]
 
     def metrics(self, records: list[Any]) -> dict[str, float]:
-        golds = [(one["model_answer"], one["answers"]) for one in records if one.get("answers")]
-        matches = [any(str(gold) in answer for gold in answers) for answer, answers in golds]
+        matches = []
+        for record in records:
+            if record.get("answers"):
+                matches.append(any(str(gold) in record["model_answer"] for gold in record["answers"]))
         scores = {"match": fmean(matches)} if matches else {}
-        return scores | {"retrieval_share": fmean(one["retrieved"] for one in records)}
+        return scores | {"retrieval_share": fmean(record["retrieved"] for record in records)}
 
     @torch.no_grad()
     def _predict_one(self, record: Any) -> dict[str, Any]:
-        cfg, passages = self.cfg, [f"{one.get('title', '')}\n{one['text']}" for one in record["ctxs"]]
-
-        def prompt(more: str = "", *passage: str) -> list[int]:
-            return self.vocabulary.fill([self.bos + INSTRUCTION, record["question"], RESPONSE + more, *passage])
-
-        retrieves = bool(passages) and cfg.mode != "never"
-        if retrieves and cfg.mode == "adaptive":
-            retrieves = self._expected(self._log_probs(prompt(), [0])[0], RETRIEVAL) > cfg.threshold
-        if not retrieves:
-            draft = Draft(prompt("[No Retrieval]"), cfg.max_new_tokens)
+        question = record["question"]
+        passages = [f"{passage.get('title', '')}\n{passage['text']}" for passage in record["ctxs"]]
+        if not passages or not self._should_retrieve(question):
+            draft = Draft(self._prompt(question, "[No Retrieval]"), self.cfg.max_new_tokens)
             write(self.trained, [draft], self.vocabulary.stop_ids)
             return {"model_answer": self._text(draft), "retrieved": False, "candidates": []}
 
-        before, after = self.embed_template
-        rows = [self.vocabulary.fill([self.bos + before, passage, after + DOCUMENT]) for passage in passages]
-        vectors = self.trained.embed([_ending_in_marker(ids) for ids in (prompt(f"[Retrieval]{QUERY}"), *rows)])
-        nearest = list(islice((vectors[1:] @ vectors[0]).argsort(descending=True, stable=True).tolist(), cfg.ndocs))
-        prompts = [prompt(f"[Retrieval]{QUERY}<paragraph>", passages[n], "</paragraph>") for n in nearest]
-        drafts = [Draft(ids, cfg.max_new_tokens) for ids in prompts]
+        nearest = self._nearest_passages(question, passages)
+        drafts = []
+        for number in nearest:
+            prompt = self._prompt(question, f"[Retrieval]{QUERY}<paragraph>", passages[number], "</paragraph>")
+            drafts.append(Draft(prompt, self.cfg.max_new_tokens))
         write(self.trained, drafts, self.vocabulary.stop_ids)
 
-        candidates: list[dict[str, Any]] = [
-            {"ctx": n, "answer": self._text(draft), "score": self._score(draft)}
-            for n, draft in zip(nearest, drafts, strict=True)
-        ]
+        candidates = []
+        for number, draft in zip(nearest, drafts, strict=True):
+            candidates.append({"ctx": number, "answer": self._text(draft), "score": self._score(draft)})
+        return {"model_answer": self._best_answer(candidates), "retrieved": True, "candidates": candidates}
+
+    def _prompt(self, question: str, response_start: str = "", *further_parts: str) -> list[int]:
+        return self.vocabulary.fill([self.bos + INSTRUCTION, question, RESPONSE + response_start, *further_parts])
+
+    def _should_retrieve(self, question: str) -> bool:
+        if self.cfg.mode != "adaptive":
+            return self.cfg.mode != "never"
+        # Only the distribution of the response's first token is needed, so any id can stand for that token.
+        (first_token,) = self._log_probs(self._prompt(question), ids=[0])
+        return self._expected_score(first_token, RETRIEVAL) > self.cfg.threshold
+
+    def _nearest_passages(self, question: str, passages: list[str]) -> list[int]:
+        """The numbers of the --ndocs passages that are nearest to the question, best first."""
+        before, after = self.embed_template
+        passage_ids = [self.vocabulary.fill([self.bos + before, passage, after + DOCUMENT]) for passage in passages]
+        query_ids = self._prompt(question, f"[Retrieval]{QUERY}")
+        vectors = self.trained.embed([_ending_in_marker(ids) for ids in (query_ids, *passage_ids)])
+        cosines = vectors[1:] @ vectors[0]  # (passages,)
+        return cosines.argsort(descending=True, stable=True).tolist()[: self.cfg.ndocs]
+
+    def _best_answer(self, candidates: list[dict[str, Any]]) -> str:
+        if not self.cfg.closed:
+            return max(candidates, key=lambda candidate: candidate["score"])["answer"]
         totals: Counter = Counter()
-        for one in candidates:
-            totals[one["answer"]] += one["score"]
-        best = max(candidates, key=lambda one: totals[one["answer"]] if cfg.closed else one["score"])
-        return {"model_answer": best["answer"], "retrieved": True, "candidates": candidates}
+        for candidate in candidates:
+            totals[candidate["answer"]] += candidate["score"]
+        return max(totals, key=lambda answer: totals[answer])
 
     def _score(self, draft: Draft) -> float:
+        """The geometric mean of the tokens' probabilities, plus the expected relevance, support and utility."""
         log_probs = self._log_probs(draft.prompt, draft.ids)
-        score = math.exp(log_probs[range(len(draft.ids)), draft.ids].mean()) + self._expected(log_probs[0], RELEVANCE)
-        for group in (SUPPORT, UTILITY):
-            ids = [self.vocabulary.id_of(token) for token in group]
-            first = next((n for n, id_ in enumerate(draft.ids) if id_ in ids), None)
-            score += 0 if first is None else self._expected(log_probs[first], group)
+        mean_log_prob = log_probs[range(len(draft.ids)), draft.ids].mean()
+        score = math.exp(mean_log_prob) + self._expected_score(log_probs[0], RELEVANCE)
+        for token_scores in (SUPPORT, UTILITY):
+            reflection_ids = [self.vocabulary.id_of(token) for token in token_scores]
+            positions = [position for position, id_ in enumerate(draft.ids) if id_ in reflection_ids]
+            if positions:
+                score += self._expected_score(log_probs[positions[0]], token_scores)
         return score
 
     def _log_probs(self, prompt: list[int], ids: list[int]) -> Tensor:
         """(ids, vocabulary): the distribution that each of `ids` came from."""
-        row = unsupervised_row(prompt + ids, list(range(len(prompt) - 1, len(prompt) + len(ids) - 1)))
-        model, batch = self.trained.model, to_device(pack_all_markers([row], [0]), self.trained.device)
-        return model.logits(model(batch, vectors_only=True)[1].to(self.trained.dtype)).log_softmax(-1)
+        # The model returns its states at a row's markers, so the positions that predict `ids` are given as markers.
+        predicting_positions = list(range(len(prompt) - 1, len(prompt) + len(ids) - 1))
+        row = unsupervised_row(prompt + ids, markers=predicting_positions)
+        batch = to_device(pack_all_markers([row], first_slots=[0]), self.trained.device)
+        _, hidden = self.trained.model(batch, vectors_only=True)  # (ids, width)
+        return self.trained.model.logits(hidden.to(self.trained.dtype)).log_softmax(-1)
 
-    def _expected(self, log_probs: Tensor, worth: dict[str, float]) -> float:
-        shares = log_probs[[self.vocabulary.id_of(token) for token in worth]].softmax(0).tolist()
-        return sum(share * value for share, value in zip(shares, worth.values(), strict=True))
+    def _expected_score(self, log_probs: Tensor, token_scores: dict[str, float]) -> float:
+        """The mean of the tokens' scores, weighted by their probabilities among these tokens alone."""
+        ids = [self.vocabulary.id_of(token) for token in token_scores]
+        shares = log_probs[ids].softmax(0).tolist()
+        return sum(share * score for share, score in zip(shares, token_scores.values(), strict=True))
 
     def _text(self, draft: Draft) -> str:
         return self.vocabulary.decode(draft.ids, with_special=False).strip()

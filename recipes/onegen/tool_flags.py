@@ -26,4 +26,5 @@ class ModelFlags:
             raise UserError("give --load.")
         folder = find_folder_once(self.load, world) if world else find_folder(self.load)
         device = world.device if world else pick_device()
-        return TrainedModel(Source(folder, folder, {}), device, compute_dtype(self.precision, device))
+        source = Source(model=folder, tokenizer=folder, new_tokens={})
+        return TrainedModel(source, device, compute_dtype(self.precision, device))

@@ -38,22 +38,30 @@ class TrainedModel:
         return model
 
     def row_makers(self, workflow: Path | None) -> tuple[RowMaker, RowMaker]:
-        """For queries and for documents, as the model was trained."""
-        query, document = row_formats(read_workflow(workflow)) if workflow else _recorded(self.source.folder.path)
-        origins = (str(workflow or self.source.folder.path / RECORD),) * 3
+        """The row makers for queries and for documents, in the formats that the model was trained on."""
+        if workflow:
+            query, document = row_formats(read_workflow(workflow))
+        else:
+            query, document = _recorded_formats(self.source.folder.path)
+        origin = str(workflow or self.source.folder.path / RECORD)
+        origins = (origin, origin, origin)  # of the templator, the markers and the spans
         return RowMaker(self.vocabulary, query, origins), RowMaker(self.vocabulary, document, origins)
 
     def embed(self, rows: Sequence[Row]) -> Tensor:
         """(markers, width): every marker's vector, at unit length, in order."""
-        firsts = list(accumulate((len(row.markers) for row in rows), initial=0))
-        vectors = torch.zeros(firsts[-1], self.model.width, device=self.device)
-        for (share,) in plan_passes([len(row.ids) for row in rows], 1, TOKENS_PER_PASS, None) if rows else []:
-            batch = to_device(pack_all_markers([rows[n] for n in share], [firsts[n] for n in share]), self.device)
-            vectors[batch.slots] = self.model(batch, vectors_only=True)[1]
+        first_slots = list(accumulate((len(row.markers) for row in rows), initial=0))
+        vectors = torch.zeros(first_slots[-1], self.model.width, device=self.device)
+        lengths = [len(row.ids) for row in rows]
+        passes = plan_passes(lengths, 1, TOKENS_PER_PASS, None) if rows else []
+        for (indices,) in passes:  # planned for one rank
+            batch = pack_all_markers([rows[index] for index in indices], [first_slots[index] for index in indices])
+            batch = to_device(batch, self.device)
+            _, batch_vectors = self.model(batch, vectors_only=True)
+            vectors[batch.slots] = batch_vectors
         return F.normalize(vectors, dim=-1, eps=1e-8)
 
 
-def _recorded(folder: Path) -> tuple[RowFormat, RowFormat]:
+def _recorded_formats(folder: Path) -> tuple[RowFormat, RowFormat]:
     if not (record := read_record(folder, "onegen")):
         raise UserError(f"{folder} was not written by train_onegen.py. Give the --workflow that it was trained with.")
     return RowFormat(**record["query"]), RowFormat(**record["document"])

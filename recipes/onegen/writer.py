@@ -29,11 +29,13 @@ GREEDY = Sampling()
 
 @dataclass
 class Draft:
+    """One text that is being generated. `write` updates it in place."""
+
     prompt: list[int]
     budget: int  # tokens that the model may still write
     seed: int = 0
     ids: list[int] = field(default_factory=list)  # all that follows the prompt
-    own_ids: list[int] = field(default_factory=list)  # without what was put in
+    own_ids: list[int] = field(default_factory=list)  # only what the model wrote, without inserted text
     is_done: bool = False
 
 
@@ -51,9 +53,12 @@ def write(
     sampling: Sampling = GREEDY,
 ) -> None:
     """Continue the drafts side by side. No token is computed twice, and no draft's text depends on another's."""
-    model, device, active = trained.model, trained.device, list(range(len(drafts)))
-    prompts = to_device(pack([unsupervised_row(draft.prompt, []) for draft in drafts], []), device)
-    cache, boundaries = KeyValueCache(prompts.lengths, STRETCH, device), prompts.boundaries
+    model, device = trained.model, trained.device
+    active = list(range(len(drafts)))  # for each row of the cache, the number of its draft
+    prompt_rows = [unsupervised_row(draft.prompt, markers=[]) for draft in drafts]
+    prompts = to_device(pack(prompt_rows, slots=[]), device)
+    cache = KeyValueCache(prompts.lengths, STRETCH, device)
+    boundaries = prompts.boundaries
     hidden = model.hidden(prompts.input_ids, prompts.position_ids, boundaries, max(prompts.lengths), cache)
     hidden = hidden[boundaries[1:] - 1]  # (drafts, width), at each one's last token
 
@@ -61,9 +66,13 @@ def write(
         return model.logits(model.hidden(ids, cache.lengths, boundaries, 1, cache))
 
     def feed(texts: list[list[int]]) -> Tensor:
-        """The state after each text. Shorter ones are padded, into slots that are not read."""
-        longest, counts = max(map(len, texts)), torch.tensor([len(ids) for ids in texts], device=device)
-        ids = torch.tensor([ids + [0] * (longest - len(ids)) for ids in texts], device=device)
+        """Adds a text to each row of the cache, and returns the states at their last tokens: (rows, width).
+
+        Shorter texts are padded, into cache positions that are not read. An empty text keeps its row's state.
+        """
+        longest = max(map(len, texts))
+        counts = torch.tensor([len(text) for text in texts], device=device)
+        ids = torch.tensor([text + [0] * (longest - len(text)) for text in texts], device=device)  # (rows, longest)
         cache.make_room(longest)
         positions = cache.lengths[:, None] + torch.arange(longest, device=device)
         states = model.hidden(ids.flatten(), positions.flatten(), boundaries, longest, cache).view(*ids.shape, -1)
@@ -71,32 +80,47 @@ def write(
         return torch.where(counts[:, None] > 0, states[range(len(texts)), counts - 1], hidden)
 
     while active:
-        cache.make_room(min(STRETCH, max(drafts[n].budget for n in active)))
-        starts, pick = cache.lengths.clone(), _picker([drafts[n] for n in active], sampling, device)
+        active_drafts = [drafts[number] for number in active]
+        cache.make_room(min(STRETCH, max(draft.budget for draft in active_drafts)))
+        starts = cache.lengths.clone()
+        pick = _picker(active_drafts, sampling, device)
         written = decode(model.logits(hidden), next_logits, pick, cache, [*stop_ids, *pause_ids])
-        written = [ids[: drafts[n].budget] for n, ids in zip(active, written, strict=True)]
+        written = [ids[: draft.budget] for draft, ids in zip(active_drafts, written, strict=True)]
         # Decoding ran on past each pause, and kept no states. Step back to just before the last token.
         cache.lengths = starts + torch.tensor([len(ids) - 1 for ids in written], device=device)
-        hidden, inserted = feed([ids[-1:] for ids in written]), []
-        for n, ids, vector in zip(active, written, F.normalize(hidden.float(), dim=-1, eps=1e-8), strict=True):
-            draft = drafts[n]
+        hidden = feed([ids[-1:] for ids in written])
+        vectors = F.normalize(hidden.float(), dim=-1, eps=1e-8)
+
+        inserted = []
+        for number, ids, vector in zip(active, written, vectors, strict=True):
+            draft = drafts[number]
             draft.ids += ids
             draft.own_ids += ids
-            draft.budget, draft.is_done, known = draft.budget - len(ids), ids[-1] in stop_ids, len(draft.ids)
+            draft.budget -= len(ids)
+            draft.is_done = ids[-1] in stop_ids
+            length_before_pause = len(draft.ids)
             if on_pause and ids[-1] in pause_ids:
-                on_pause(n, draft, vector)
-            draft.is_done |= draft.budget <= 0
-            inserted.append(draft.ids[known:])
-        going = [row for row, n in enumerate(active) if not drafts[n].is_done]
-        if going and len(going) < len(active):
-            cache = cache.select(going)
-        active, hidden, inserted = [active[row] for row in going], hidden[going], [inserted[row] for row in going]
+                on_pause(number, draft, vector)
+            if draft.budget <= 0:
+                draft.is_done = True
+            inserted.append(draft.ids[length_before_pause:])
+
+        unfinished = [row for row, draft in enumerate(active_drafts) if not draft.is_done]
+        if unfinished and len(unfinished) < len(active):
+            cache = cache.select(unfinished)
+        active = [active[row] for row in unfinished]
+        inserted = [inserted[row] for row in unfinished]
+        hidden = hidden[unfinished]
         if any(inserted):
             hidden = feed(inserted)
 
 
 def _picker(drafts: list[Draft], sampling: Sampling, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
+    """The function that picks each draft's next token. Each draft has its own stream of random numbers."""
     draws = [RandomState([draft.seed, len(draft.own_ids)]).random_sample(STRETCH).tolist() for draft in drafts]
-    uniforms = torch.tensor(draws, device=device)
-    options = (sampling.temperature, sampling.top_p, sampling.top_k)
-    return lambda logits, step: sample(logits, uniforms.index_select(1, step), *options)
+    uniforms = torch.tensor(draws, device=device)  # (drafts, STRETCH)
+
+    def pick(logits: Tensor, step: Tensor) -> Tensor:
+        return sample(logits, uniforms.index_select(1, step), sampling.temperature, sampling.top_p, sampling.top_k)
+
+    return pick
