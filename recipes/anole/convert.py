@@ -32,7 +32,10 @@ def main(cfg: Config) -> None:
     source = find_source(cfg.load, cfg.vqgan)
     layout = cfg.to or ("meta" if source.layout == "hub" else "hub")
     with staged(cfg.save) as staging:
-        (write_meta if layout == "meta" else write_hub)(source, staging)
+        if layout == "meta":
+            write_meta(source, staging)
+        else:
+            write_hub(source, staging)
         record_row_format(staging, source.row_format)
     if not source.has_decoder:
         print("warning: this model has no VQGAN decoder, so it cannot draw. Give --vqgan to add one.")

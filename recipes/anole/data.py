@@ -1,6 +1,7 @@
 """A token file, checked once and then read a row at a time."""
 
 from array import array
+from collections.abc import Iterable
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -17,13 +18,18 @@ from recipes.anole.rows import Batch, Row, RowMaker
 
 
 class TokenData:
-    """Making one is a collective: the ranks share the scan. Only offsets and lengths stay in memory."""
+    """Every rank must construct this, because the ranks share the scan. Only offsets and lengths stay in memory."""
 
     def __init__(self, path: Path, maker: RowMaker, cfg: ReadingFlags, world: World) -> None:
-        self.path, self.maker, self.records = path, maker, IndexedRecords(path, world)
-        self.fingerprint, v = self.records.fingerprint, maker.vocabulary
-        key = [self.fingerprint, code_fingerprint(__file__)]
-        key += [str([v.size, v.first_code, v.boi, v.codes_per_image, *list(vars(maker).values())[1:]])]
+        self.path = path
+        self.maker = maker
+        self.records = IndexedRecords(path, world)
+        self.fingerprint = self.records.fingerprint
+        # The scan is cached under a key of all that its results depend on.
+        vocabulary = maker.vocabulary
+        vocabulary_settings = [vocabulary.size, vocabulary.first_code, vocabulary.boi, vocabulary.codes_per_image]
+        row_settings = [value for name, value in vars(maker).items() if name != "vocabulary"]
+        key = [self.fingerprint, code_fingerprint(__file__), str(vocabulary_settings + row_settings)]
         measured, problems = scan(path, len(self.records), lambda record: len(self.load(record).ids), key, cfg, world)
         if problems:
             raise bad_records(problems, self.place, len(self.records))
@@ -48,21 +54,28 @@ class TokenData:
         )
 
     def show_sample(self) -> str:
-        row, v, text = self.load(0), self.maker.vocabulary, ""
+        row = self.load(0)
+        text = ""
         tokens = zip(row.ids.tolist(), row.is_target.tolist(), strict=True)
         for is_target, run in groupby(tokens, key=lambda token: token[1]):
-            pieces = [
-                (is_code, list(ids)) for is_code, ids in groupby((id_ for id_, _ in run), v.code_of_id.__contains__)
-            ]
-            shown = "".join(
-                f"<code>*{len(ids)}" if is_code else v.tokenizer.decode(ids, False) for is_code, ids in pieces
-            )
+            shown = self._decode(id_ for id_, _ in run)
             text += f"[[{shown}]]" if is_target else shown
         return f"{self.place(0)}, with its targets in [[brackets]]:\n{text}"
 
+    def _decode(self, ids: Iterable[int]) -> str:
+        """Text with its special tokens. A run of image codes is shown only by its length."""
+        vocabulary = self.maker.vocabulary
+        text = ""
+        for is_code, run in groupby(ids, key=lambda id_: id_ in vocabulary.code_of_id):
+            if is_code:
+                text += f"<code>*{len(list(run))}"
+            else:
+                text += vocabulary.tokenizer.decode(list(run), skip_special_tokens=False)
+        return text
+
 
 def open_data(cfg: CommonFlags, maker: RowMaker, world: World) -> tuple[TokenData, TokenData | None]:
-    """Training and validation rows. A collective."""
+    """The training and the validation rows. Every rank must call this."""
 
     def open_file(path: Path) -> TokenData:
         data = TokenData(path, maker, cfg, world)

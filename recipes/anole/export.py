@@ -34,7 +34,8 @@ class Config:
 def main(cfg: Config) -> None:
     checkpoint = open_checkpoint(cfg.checkpoint)
     check_export_folder(cfg.save)
-    flags, vqgan = checkpoint.state["run"]["flags"], cfg.vqgan or checkpoint.path_flag("vqgan")
+    flags = checkpoint.state["run"]["flags"]
+    vqgan = cfg.vqgan or checkpoint.path_flag("vqgan")
     source = find_source(cfg.load or checkpoint.path_flag("load") or "", vqgan)
     checkpoint.require_base(source.fingerprint(), source.path)
 

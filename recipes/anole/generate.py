@@ -24,8 +24,9 @@ from recipes.anole.layouts import find_source
 from recipes.anole.model import Anole
 from recipes.anole.samples import read_captions
 from recipes.anole.segments import Segment, parse_segments, segment_ids
-from recipes.anole.source import Source
-from recipes.anole.vqgan import load_vqgan, read_pixels
+from recipes.anole.source import RowFormat, Source
+from recipes.anole.vocabulary import Vocabulary
+from recipes.anole.vqgan import Vqgan, load_vqgan, read_pixels
 from recipes.shared.media_paths import media_folders
 
 
@@ -65,9 +66,10 @@ def load_model(source: Source, device: torch.device, precision: Precision = "aut
 
 
 def read_requests(cfg: Config) -> list[list[Segment]]:
+    """Checks the flags, and returns the segments of each prompt."""
     if bool(cfg.prompt) == bool(cfg.input) or (cfg.interleaved and cfg.image_only):
         raise UserError("give either --prompt or --input, and at most one of --interleaved and --image-only.")
-    if min(cfg.batch_size, 1 if cfg.count is None else cfg.count) < 1 or cfg.repetition_penalty <= 0:
+    if cfg.batch_size < 1 or (cfg.count is not None and cfg.count < 1) or cfg.repetition_penalty <= 0:
         raise UserError("--count and --batch-size must be at least 1, and --repetition-penalty more than 0.")
     if min(cfg.seed, cfg.top_p, cfg.image_temperature, cfg.text_temperature) < 0:
         raise UserError("--seed, --top-p and the temperatures cannot be negative.")
@@ -80,48 +82,73 @@ def read_requests(cfg: Config) -> list[list[Segment]]:
 
 
 def main(cfg: Config) -> None:
-    requests, device = read_requests(cfg), pick_device()
+    requests = read_requests(cfg)
+    device = pick_device()
     source = find_source(cfg.load, cfg.vqgan)
-    v, vqgan = source.vocabulary, load_vqgan(source, device, with_decoder=True)
+    vocabulary = source.vocabulary
+    vqgan = load_vqgan(source, device, with_decoder=True)
     if cfg.max_seq_len > source.sizes.max_position_embeddings:
         raise UserError(f"--max-seq-len must be at most the model's context, {source.sizes.max_position_embeddings}.")
     for_image = cfg.image_only or not (cfg.interleaved or cfg.input)
-    row_format = (
-        source.row_format if cfg.row_format == "recorded" else None if cfg.row_format == "chameleon" else cfg.row_format
-    )
-
+    results_per_prompt = cfg.count or (10 if for_image and not cfg.greedy else 1)
     prompts = []
     for segments in requests:
-        codes = (vqgan.encode(read_pixels(one, vqgan.side)[None])[0] for one in segments if isinstance(one, Path))
-        ids = frame_prompt(segment_ids(segments, codes, v), v, row_format, for_image)
-        room = cfg.max_seq_len - (v.codes_per_image + 2 if for_image else 1)
-        if len(ids) > room or not (ids or for_image):
-            raise UserError(f"a prompt has {len(ids)} tokens, and 1 to {room} fit in --max-seq-len {cfg.max_seq_len}.")
-        prompts += [ids] * (cfg.count or (10 if for_image and not cfg.greedy else 1))
+        prompts += [_encode_prompt(segments, source, vqgan, for_image, cfg)] * results_per_prompt
 
     make_folder(cfg.output, "--output")
     generator = Generator(load_model(source, device, cfg.precision), cfg)
     starts = range(0, len(prompts), cfg.batch_size)
     for start in progress(starts, "Generating", len(starts)):
-        some = prompts[start : start + cfg.batch_size]
-        seeds = range(cfg.seed + start, cfg.seed + start + len(some))
+        batch = prompts[start : start + cfg.batch_size]
+        seeds = range(cfg.seed + start, cfg.seed + start + len(batch))
         try:
-            results = generator.images(some, seeds) if for_image else generator.interleaved(some, seeds)
+            results = generator.images(batch, seeds) if for_image else generator.interleaved(batch, seeds)
         except torch.OutOfMemoryError:
             raise UserError("out of memory. Lower --batch-size, which leaves the results as they are.") from None
-        for number, (prompt, ids) in enumerate(zip(some, results, strict=True), start):
-            segments_out: list[dict[str, str]] = []
-            for piece in v.split([v.boi, *ids] if for_image else ids):
-                if isinstance(piece, str):
-                    segments_out.append({"type": "text", "content": piece})
-                else:
-                    drawn = sum(one["type"] == "image" for one in segments_out)
-                    name = f"{number}.png" if for_image else f"{number}-{drawn}.png"
-                    vqgan.draw(piece).save(cfg.output / name)
-                    segments_out.append({"type": "image", "content": name})
-                say(piece if isinstance(piece, str) else str(cfg.output / name))
-            result = {"seed": cfg.seed + number, "segments": segments_out, "prompt_ids": prompt, "output_ids": ids}
+        for number, (prompt, ids) in enumerate(zip(batch, results, strict=True), start):
+            output_segments = _save_segments(ids, number, vocabulary, vqgan, for_image, cfg.output)
+            result = {"seed": cfg.seed + number, "segments": output_segments, "prompt_ids": prompt, "output_ids": ids}
             append_json_lines(cfg.output / "results.jsonl", [result])
+
+
+def _row_format(cfg: Config, source: Source) -> RowFormat | None:
+    """None stands for the way that Meta's code frames a prompt."""
+    if cfg.row_format == "recorded":
+        return source.row_format
+    if cfg.row_format == "chameleon":
+        return None
+    return cfg.row_format
+
+
+def _encode_prompt(segments: list[Segment], source: Source, vqgan: Vqgan, for_image: bool, cfg: Config) -> list[int]:
+    vocabulary = source.vocabulary
+    paths = [segment for segment in segments if isinstance(segment, Path)]
+    codes = (vqgan.encode(read_pixels(path, vqgan.side)[None])[0] for path in paths)  # in batches of one picture
+    ids = frame_prompt(segment_ids(segments, codes, vocabulary), vocabulary, _row_format(cfg, source), for_image)
+    shortest_output = vocabulary.codes_per_image + 2 if for_image else 1  # a picture has a beginning and an end
+    room = cfg.max_seq_len - shortest_output
+    if len(ids) > room or not (ids or for_image):
+        raise UserError(f"a prompt has {len(ids)} tokens, and 1 to {room} fit in --max-seq-len {cfg.max_seq_len}.")
+    return ids
+
+
+def _save_segments(
+    ids: list[int], number: int, vocabulary: Vocabulary, vqgan: Vqgan, for_image: bool, folder: Path
+) -> list[dict[str, str]]:
+    """Saves one result's pictures and prints its text. Returns its segments, as results.jsonl lists them."""
+    segments = []
+    pictures_saved = 0
+    for piece in vocabulary.split([vocabulary.boi, *ids] if for_image else ids):
+        if isinstance(piece, str):
+            segments.append({"type": "text", "content": piece})
+            say(piece)
+        else:
+            name = f"{number}.png" if for_image else f"{number}-{pictures_saved}.png"
+            vqgan.draw(piece).save(folder / name)
+            pictures_saved += 1
+            segments.append({"type": "image", "content": name})
+            say(str(folder / name))
+    return segments
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Chameleon's sampling: pictures under three-branch guidance, text between them, in batches."""
+"""Chameleon's sampling: pictures under classifier-free guidance, and text between them, in batches.
+
+Guidance runs the model on three versions of a context, called branches: the whole, its pictures alone, and nothing.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -36,13 +39,16 @@ class Sampling:
 
 
 def frame_prompt(ids: list[int], vocabulary: Vocabulary, row_format: RowFormat | None, for_image: bool) -> list[int]:
-    """As the model's training rows were; with no record of them, as Meta's code prompts."""
+    """Adds the special tokens of the model's training rows. If their format is unknown, adds those of Meta's code."""
     if row_format == "original":
         return ids
-    return [vocabulary.bos, *ids, *([vocabulary.eot] if for_image or row_format == "prompt" else [])]
+    if for_image or row_format == "prompt":
+        return [vocabulary.bos, *ids, vocabulary.eot]
+    return [vocabulary.bos, *ids]
 
 
 def guide(whole: Tensor, images_only: Tensor, nothing: Tensor, options: Sampling) -> Tensor:
+    """Combines the three branches' logits, each (pictures, codes)."""
     return nothing + options.image_scale * (images_only - nothing) + options.text_scale * (whole - images_only)
 
 
@@ -56,72 +62,94 @@ class Generator:
     @torch.no_grad()
     def images(self, contexts: list[list[int]], seeds: Sequence[int]) -> list[list[int]]:
         """The ids of one picture's codes after each context."""
-        v, options = self.vocabulary, self.options
-        whole = [ids if ids[-1:] == [v.boi] else [*ids, v.boi] for ids in contexts]
-        images_only = [[id_ for id_ in ids if id_ == v.bos or v.first_code <= id_ <= v.boi] for ids in whole]
-        nothing = [[v.bos, v.boi] if ids[0] == v.bos else [v.boi] for ids in whole]
-        branches = [whole, nothing] if images_only == nothing else [whole, images_only, nothing]
-        uniforms = self._uniforms(whole, seeds, v.codes_per_image)
+        vocabulary, options = self.vocabulary, self.options
+        branches = self._branches(contexts)
+        uniforms = self._uniforms(branches[0], seeds, vocabulary.codes_per_image)
         temperature = 0 if options.greedy else options.image_temperature
 
         def pick(logits: Tensor, step: Tensor) -> Tensor:
             by_branch = logits.unflatten(0, (len(branches), -1))  # (branches, pictures, codes)
-            guided = guide(by_branch[0], by_branch[1], by_branch[-1], options)
+            guided = guide(whole=by_branch[0], images_only=by_branch[1], nothing=by_branch[-1], options=options)
             picked = sample(guided, uniforms.index_select(1, step), temperature, options.top_p)
-            return (picked + v.first_code).repeat(len(branches))
+            return (picked + vocabulary.first_code).repeat(len(branches))  # all branches go on with the same code
 
         prompts = [ids for branch in branches for ids in branch]
-        return self._decode(prompts, v.codes_per_image, pick, codes_only=True)[: len(contexts)]
+        return self._decode(prompts, vocabulary.codes_per_image, pick, codes_only=True)[: len(contexts)]
 
     @torch.no_grad()
     def texts(self, contexts: list[list[int]], seeds: Sequence[int]) -> list[list[int]]:
-        """Text after each context, through the first end of sequence or beginning of a picture."""
-        v, options = self.vocabulary, self.options
+        """The text after each context, up to and including the first end of sequence or beginning of a picture."""
+        vocabulary, options = self.vocabulary, self.options
         steps = options.max_seq_len - min(map(len, contexts))
         uniforms = self._uniforms(contexts, seeds, steps)
-        is_barred, is_seen = torch.ones(v.size, dtype=torch.bool), torch.zeros(len(contexts), v.size, dtype=torch.bool)
-        is_barred[[*v.text_ids, v.eos, v.boi]] = False
+        temperature = 0 if options.greedy else options.text_temperature
+        penalty = options.repetition_penalty
+
+        is_barred = torch.ones(vocabulary.size, dtype=torch.bool)
+        is_barred[[*vocabulary.text_ids, vocabulary.eos, vocabulary.boi]] = False
+        is_barred = is_barred.to(self.device)
+        is_seen = torch.zeros(len(contexts), vocabulary.size, dtype=torch.bool)
         for row, ids in enumerate(contexts):
             is_seen[row, ids] = True
-        # From this step on, a picture would no longer fit.
-        last_start = torch.tensor([options.max_seq_len - v.codes_per_image - 2 - len(ids) for ids in contexts])
-        is_boi = torch.arange(v.size) == v.boi
-        is_barred, is_seen, last_start, is_boi = (x.to(self.device) for x in (is_barred, is_seen, last_start, is_boi))
-        temperature, penalty = 0 if options.greedy else options.text_temperature, options.repetition_penalty
+        is_seen = is_seen.to(self.device)
+        # For each context, the step from which a picture would no longer fit.
+        picture_length = vocabulary.codes_per_image + 2
+        too_late = torch.tensor([options.max_seq_len - picture_length - len(ids) for ids in contexts]).to(self.device)
+        is_boi = (torch.arange(vocabulary.size) == vocabulary.boi).to(self.device)
 
         def pick(logits: Tensor, step: Tensor) -> Tensor:
-            logits = torch.where(is_seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
-            logits = logits.masked_fill(is_barred | (is_boi & (step >= last_start)[:, None]), -torch.inf)
+            penalised = torch.where(logits > 0, logits / penalty, logits * penalty)  # (contexts, vocabulary)
+            logits = torch.where(is_seen, penalised, logits)
+            starts_picture_too_late = is_boi & (step >= too_late)[:, None]
+            logits = logits.masked_fill(is_barred | starts_picture_too_late, -torch.inf)
             picked = sample(logits, uniforms.index_select(1, step), temperature, options.top_p)
             is_seen.scatter_(1, picked[:, None], True)
             return picked
 
-        texts = self._decode(contexts, steps, pick, codes_only=False, stop_ids=[v.eos, v.boi])
+        texts = self._decode(contexts, steps, pick, codes_only=False, stop_ids=[vocabulary.eos, vocabulary.boi])
         return [text[: options.max_seq_len - len(ids)] for text, ids in zip(texts, contexts, strict=True)]
 
     def interleaved(self, prompts: list[list[int]], seeds: Sequence[int]) -> list[list[int]]:
         """What follows each prompt: text and pictures in turn, to the end of sequence or the length limit."""
-        v, sequences = self.vocabulary, [list(ids) for ids in prompts]
+        vocabulary = self.vocabulary
+        sequences = [list(ids) for ids in prompts]
+
+        def unfinished_rows() -> list[int]:
+            limit = self.options.max_seq_len
+            return [row for row, ids in enumerate(sequences) if ids[-1] != vocabulary.eos and len(ids) < limit]
 
         def extend(rows: list[int], generate: Callable[..., list[list[int]]], ending: list[int]) -> None:
-            results = generate([sequences[row] for row in rows], [seeds[row] for row in rows]) if rows else []
+            if not rows:
+                return
+            results = generate([sequences[row] for row in rows], [seeds[row] for row in rows])
             for row, ids in zip(rows, results, strict=True):
                 sequences[row] += ids + ending
 
-        while rows := [
-            n for n, ids in enumerate(sequences) if ids[-1] != v.eos and len(ids) < self.options.max_seq_len
-        ]:
-            extend([row for row in rows if sequences[row][-1] != v.boi], self.texts, [])
-            extend([row for row in rows if sequences[row][-1] == v.boi], self.images, [v.eoi])
+        while rows := unfinished_rows():
+            in_text = [row for row in rows if sequences[row][-1] != vocabulary.boi]
+            extend(in_text, self.texts, ending=[])
+            at_picture = [row for row in rows if sequences[row][-1] == vocabulary.boi]
+            extend(at_picture, self.images, ending=[vocabulary.eoi])
         return [ids[len(prompt) :] for ids, prompt in zip(sequences, prompts, strict=True)]
 
+    def _branches(self, contexts: list[list[int]]) -> list[list[list[int]]]:
+        """The prompts of each branch. Without pictures in the contexts, the last two are equal, and are run as one."""
+        bos, boi, first_code = self.vocabulary.bos, self.vocabulary.boi, self.vocabulary.first_code
+        whole, images_only, nothing = [], [], []
+        for context in contexts:
+            ids = context if context[-1:] == [boi] else [*context, boi]
+            whole.append(ids)
+            images_only.append([id_ for id_ in ids if id_ == bos or first_code <= id_ <= boi])
+            nothing.append([bos, boi] if ids[0] == bos else [boi])
+        return [whole, nothing] if images_only == nothing else [whole, images_only, nothing]
+
     def _uniforms(self, contexts: list[list[int]], seeds: Sequence[int], steps: int) -> Tensor:
-        """(sequences, steps). The context's length tells one stretch of a sequence from the next."""
-        streams = (
-            np.random.RandomState([seed % 2**32, seed >> 32, len(ids)])
-            for ids, seed in zip(contexts, seeds, strict=True)
-        )
-        return torch.from_numpy(np.stack([stream.random_sample(steps) for stream in streams])).float().to(self.device)
+        """(sequences, steps). The context's length joins the seed, so each text and picture gets fresh numbers."""
+        draws = []
+        for ids, seed in zip(contexts, seeds, strict=True):
+            random = np.random.RandomState([seed % 2**32, seed >> 32, len(ids)])  # it takes 32 bits at a time
+            draws.append(random.random_sample(steps))
+        return torch.from_numpy(np.stack(draws)).float().to(self.device)
 
     def _decode(
         self,
@@ -131,11 +159,14 @@ class Generator:
         codes_only: bool,
         stop_ids: Sequence[int] = (),
     ) -> list[list[int]]:
-        model, lengths = self.model, [len(ids) for ids in prompts]
-        cache, boundaries = KeyValueCache(lengths, steps, self.device), sample_boundaries(lengths).to(self.device)
+        model = self.model
+        lengths = [len(ids) for ids in prompts]
+        cache = KeyValueCache(lengths, steps, self.device)
+        boundaries = sample_boundaries(lengths).to(self.device)
         ids = torch.tensor([id_ for prompt in prompts for id_ in prompt], device=self.device)
         positions = torch.cat([torch.arange(length) for length in lengths]).to(self.device)
-        hidden = model.hidden_for_decoding(ids, positions, boundaries, max(lengths), cache)[boundaries[1:] - 1]
+        hidden = model.hidden_for_decoding(ids, positions, boundaries, max(lengths), cache)
+        hidden = hidden[boundaries[1:] - 1]  # (prompts, width), at each one's last token
 
         def next_logits(ids: Tensor) -> Tensor:
             return model.logits(model.hidden_for_decoding(ids, cache.lengths, boundaries, 1, cache), codes_only)

@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -21,14 +22,12 @@ from recipes.shared.weight_files import read_weight_file
 
 
 def find_source(load: str, vqgan: str | None = None, world: World | None = None) -> Source:
-    """From the flags of these names. With a `world`, a collective that downloads once."""
+    """Opens what --load and --vqgan name. With a `world`, every rank must call this, and it downloads only once."""
 
     def find(name: str, flag: str) -> Path:
-        return (
-            find_folder_once(name, world, flag, takes_pickles=True)
-            if world
-            else find_folder(name, flag, takes_pickles=True)
-        )
+        if world:
+            return find_folder_once(name, world, flag, takes_pickles=True)
+        return find_folder(name, flag, takes_pickles=True)
 
     return open_source(find(load, "--load"), find(vqgan, "--vqgan") if vqgan else None)
 
@@ -40,16 +39,20 @@ def open_source(path: Path, vqgan: Path | None = None) -> Source:
         raise UserError(f"{path} sets swin_norm or model_parallel_size, as Chameleon-30B does. Only 7B's form works.")
     source.row_format = read_record(path, "anole").get("row_format")
     if vqgan is not None:
-        if (vqgan / "vqgan.yaml").is_file():
-            source.config["vq_config"], tensors = read_vqgan(vqgan)
-        else:
-            other = open_source(vqgan)
-            if not other.has_decoder:
-                raise UserError(f"--vqgan {vqgan} has no VQGAN decoder. Give a model that has one.")
-            source.config["vq_config"] = other.config["vq_config"]
-            tensors = {key: tensor for key, tensor in other.stored.items() if key.startswith(VQGAN)}
-        source.stored = {key: tensor for key, tensor in source.stored.items() if not key.startswith(VQGAN)} | tensors
+        source.config["vq_config"], vqgan_tensors = _read_other_vqgan(vqgan)
+        language_model_tensors = {key: tensor for key, tensor in source.stored.items() if not key.startswith(VQGAN)}
+        source.stored = language_model_tensors | vqgan_tensors
     return source
+
+
+def _read_other_vqgan(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The settings and the weights of the VQGAN that --vqgan names."""
+    if (path / "vqgan.yaml").is_file():
+        return read_vqgan(path)
+    other = open_source(path)
+    if not other.has_decoder:
+        raise UserError(f"--vqgan {path} has no VQGAN decoder. Give a model that has one.")
+    return other.config["vq_config"], {key: tensor for key, tensor in other.stored.items() if key.startswith(VQGAN)}
 
 
 def _read_hub_or_fork(path: Path) -> Source:
@@ -57,13 +60,17 @@ def _read_hub_or_fork(path: Path) -> Source:
     if (model_type := folder.config.get("model_type")) != "chameleon":
         raise UserError(f"{path} holds a model of type {model_type!r}, but this recipe takes 'chameleon'.")
     has_safetensors = (path / INDEX).exists() or (path / "model.safetensors").exists()
-    files = folder.shards if has_safetensors else sorted(path.glob("pytorch_model*.bin")) or folder.shards
-    stored = {key: tensor for file in files for key, tensor in read_weight_file(file).items()}
+    pickles = [] if has_safetensors else sorted(path.glob("pytorch_model*.bin"))
+    files = pickles or folder.shards
+    stored: dict[str, Tensor] = {}
+    for file in files:
+        stored.update(read_weight_file(file))
     # The fork's converter wrote the VQGAN's settings under Meta's names.
     vq_config = folder.config.get("vq_config") or {}
-    vq_config = {hub: vq_config[meta] for meta, hub in VQGAN_SETTING_NAMES.items() if meta in vq_config} | vq_config
-    is_fork = any(tensor.ndim == 1 for key, tensor in stored.items() if QK_NORM.search(key))
-    config, tokenizer = folder.config | {"vq_config": vq_config}, read_json_object(path / "tokenizer.json")
+    renamed = {hub: vq_config[meta] for meta, hub in VQGAN_SETTING_NAMES.items() if meta in vq_config}
+    config = folder.config | {"vq_config": renamed | vq_config}
+    is_fork = any(tensor.ndim == 1 for key, tensor in stored.items() if QK_NORM.search(key))  # one norm for all heads
+    tokenizer = read_json_object(path / "tokenizer.json")
     return Source(path, "fork" if is_fork else "hub", config, tokenizer, stored, weight_files=[*files, path / INDEX])
 
 
@@ -75,48 +82,56 @@ def export_anole(
     row_format: RowFormat | None,
     folder: Path,
 ) -> None:
-    """In the hub layout, with the VQGAN's decoder. `model` itself needs no weights."""
+    """Writes the trained model in the hub layout, with the VQGAN's decoder. `model` itself needs no weights."""
     with staged(folder) as staging:
         places = write_hub(source, staging, left_empty=changed_keys(model, layout))
         record_row_format(staging, row_format)
         for name, whole in changed_weights(model, trained, source, layout, staging):
             key = layout[name][0].keys[0]
             if key == IMAGE_ROWS:
-                key, whole = "lm_head.weight", _with_image_rows(source, whole)
+                key = "lm_head.weight"
+                whole = _with_image_rows(source, whole)
             place = places[key.removesuffix(SHARED)]
             write_tensor(place, whole.expand(place.shape))  # repeats a shared norm for each head
 
 
 def write_hub(source: Source, folder: Path, left_empty: Container[str] = ()) -> dict[str, StoredTensor]:
+    """Returns where each tensor lies in the new files, so that the caller can fill those that were `left_empty`."""
     vocabulary, side = source.vocabulary, source.sizes.vq_config.resolution
     if source.weight_files:
         copy_companions(source.path, source.weight_files, source.path, folder)
-    # transformers' converter gives the pad's id as bos_token_id.
+    # These are always rewritten, because transformers' converter gives the pad's id as bos_token_id.
     ids = {"bos_token_id": vocabulary.bos, "eos_token_id": vocabulary.eos}
     dtype = str(source.stored["lm_head.weight"].dtype).removeprefix("torch.")
     config = {"dtype": dtype, **source.config, **ids, "architectures": ["ChameleonForConditionalGeneration"]}
     write_json(folder / "config.json", config)
-    generation = folder / "generation_config.json"
-    write_json(generation, (read_json_object(generation) if generation.exists() else {}) | ids)
-    tokens = {"bos_token": BOS, "eos_token": EOS, "pad_token": PAD, "sep_token": EOT}
-    pictures = {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
-    for name, settings in {
-        "tokenizer.json": source.tokenizer,
-        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", **tokens},
-        "preprocessor_config.json": {"image_processor_type": "ChameleonImageProcessor", **pictures},
-        "processor_config.json": {
-            "processor_class": "ChameleonProcessor",
-            "image_seq_length": vocabulary.codes_per_image,
-        },
-    }.items():
-        if not (folder / name).exists():
-            write_json(folder / name, settings)
+    generation_path = folder / "generation_config.json"
+    generation = read_json_object(generation_path) if generation_path.exists() else {}
+    write_json(generation_path, generation | ids)
+    _write_missing_processor_files(source, side, folder)
 
     places = create_shards(folder, source.hub_tensors)
     for key, place in places.items():
         if key not in left_empty:
             write_tensor(place, source.read(key))
     return places
+
+
+def _write_missing_processor_files(source: Source, side: int, folder: Path) -> None:
+    tokens = {"bos_token": BOS, "eos_token": EOS, "pad_token": PAD, "sep_token": EOT}
+    pictures = {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
+    settings_by_file = {
+        "tokenizer.json": source.tokenizer,
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", **tokens},
+        "preprocessor_config.json": {"image_processor_type": "ChameleonImageProcessor", **pictures},
+        "processor_config.json": {
+            "processor_class": "ChameleonProcessor",
+            "image_seq_length": source.vocabulary.codes_per_image,
+        },
+    }
+    for name, settings in settings_by_file.items():
+        if not (folder / name).exists():
+            write_json(folder / name, settings)
 
 
 def record_row_format(folder: Path, row_format: RowFormat | None) -> None:

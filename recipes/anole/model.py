@@ -29,15 +29,18 @@ class Anole(nn.Module):
 
     def __init__(self, source: Source, mode: Mode = "full", cfg: LoraFlags | None = None) -> None:
         super().__init__()
-        self.source, self.vocabulary, sizes = source, source.vocabulary, copy.deepcopy(source.sizes)
+        self.source, self.vocabulary = source, source.vocabulary
+        sizes = copy.deepcopy(source.sizes)
         with parameters_on_meta():
             self.model = ChameleonModel(sizes)
             self.lm_head = nn.Linear(sizes.hidden_size, sizes.vocab_size, bias=False)
             del self.model.vqmodel
             for name, norm in self.model.named_modules():
                 if source.shares_norms and QK_NORM.search(f"{name}."):  # one row, which broadcasts over the heads
-                    norm.weight, norm.bias = (nn.Parameter(torch.empty(source.head_size)) for _ in range(2))
-            # A parameter of their own, so that the other rows have no optimizer state and cannot change.
+                    norm.weight = nn.Parameter(torch.empty(source.head_size))
+                    norm.bias = nn.Parameter(torch.empty(source.head_size))
+            # Head mode trains only the head's rows for the codes and the end of an image. They are a parameter
+            # of their own, so that the other rows have no optimizer state and cannot change.
             rows = len(self.vocabulary.id_of_code) + 1
             self.image_rows = nn.Parameter(torch.empty(rows, sizes.hidden_size)) if mode == "head" else None
         sizes._attn_implementation = PACKED_ATTENTION
@@ -47,7 +50,8 @@ class Anole(nn.Module):
             self.model.requires_grad_(False)
             self.lm_head.requires_grad_(False)
         elif cfg is not None and cfg.lora_rank:
-            add_lora(self, [f"model.{n}" for n, m in self.model.named_modules() if isinstance(m, nn.Linear)], cfg)
+            modules = self.model.named_modules(prefix="model")
+            add_lora(self, [name for name, module in modules if isinstance(module, nn.Linear)], cfg)
 
     @property
     def blocks(self) -> list[nn.Module]:
@@ -69,7 +73,7 @@ class Anole(nn.Module):
     def hidden_for_decoding(
         self, ids: Tensor, positions: Tensor, boundaries: Tensor, longest: int, cache: KeyValueCache
     ) -> Tensor:
-        """(tokens, width), on whole weights."""
+        """(tokens, width). The weights must not be sharded."""
         packing = {"cu_seq_lens_q": boundaries, "max_length_q": longest, "key_value_cache": cache}
         hidden, rotary = self._embed(ids, positions)
         for layer in self.blocks:
@@ -78,9 +82,12 @@ class Anole(nn.Module):
 
     def logits(self, hidden: Tensor, codes_only: bool) -> Tensor:
         """(tokens, codes), in the order of their ids, or (tokens, vocabulary). Float32."""
-        head, codes = self.lm_head.weight, slice(self.vocabulary.first_code, self.vocabulary.eoi)
-        if codes_only:
-            head = head[codes] if self.image_rows is None else self.image_rows[:-1]
+        if not codes_only:
+            head = self.lm_head.weight
+        elif self.image_rows is None:
+            head = self.lm_head.weight[self.vocabulary.first_code : self.vocabulary.eoi]
+        else:
+            head = self.image_rows[:-1]  # the last row is the end of an image
         return F.linear(hidden, head).float()
 
     def _embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Any]:
@@ -91,28 +98,32 @@ class Anole(nn.Module):
         return "image_head" if name == "image_rows" else "llm"
 
     def stored_as(self, name: str, shape: Size) -> Stored:
-        is_shared = QK_NORM.search(name) and len(shape) == 1
-        return Stored([IMAGE_ROWS if name == "image_rows" else name + SHARED if is_shared else name])
+        if name == "image_rows":
+            return Stored([IMAGE_ROWS])
+        is_shared_norm = QK_NORM.search(name) and len(shape) == 1
+        return Stored([name + SHARED if is_shared_norm else name])
 
     def redraw_image_rows(self, seed: int) -> None:
-        """The codes' rows of the head, drawn whole on every rank. The end of an image keeps its row."""
+        """Reinitialises the head's rows for the codes, alike on every rank. The end of an image keeps its row."""
         assert self.image_rows is not None
         rows, width = self.image_rows.shape
         noise = torch.randn(rows - 1, width, generator=torch.Generator().manual_seed(seed))
         fill_rows(self.image_rows, noise * math.sqrt(2 / width))
 
     def row_format_after(self, trained_on: RowFormat) -> RowFormat | None:
-        """How to prompt the export. Original rows in head mode hold no prompt, and teach nothing of one."""
-        return self.source.row_format if self.image_rows is not None and trained_on == "original" else trained_on
+        """The row format that prompts for the trained model must follow."""
+        if self.image_rows is not None and trained_on == "original":
+            return self.source.row_format  # head mode trains without captions then, so prompts stay as they were
+        return trained_on
 
     def count_flops(self, batch: Batch) -> float:
-        through = self.image_rows is None  # in head mode no gradient passes through the layers
+        layers_get_gradients = self.image_rows is None  # in head mode they get none
         head = self.lm_head.weight if self.image_rows is None else self.image_rows
-        per_pair = (12 if through else 4) * self.source.sizes.hidden_size * len(self.blocks)
+        per_pair = (12 if layers_get_gradients else 4) * self.source.sizes.hidden_size * len(self.blocks)
         return (
-            flops_per_token(matrices_of(self.model.layers), through) * sum(batch.lengths)
+            flops_per_token(matrices_of(self.model.layers), layers_get_gradients) * sum(batch.lengths)
             + per_pair * causal_pairs(batch.lengths)
-            + flops_per_token([head], through) * len(batch.target_ids)
+            + flops_per_token([head], layers_get_gradients) * len(batch.target_ids)
         )
 
 

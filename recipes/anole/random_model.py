@@ -19,7 +19,8 @@ from recipes.anole.vocabulary import BOI, BOS, EOI, EOS, EOT, PAD, code_name
 def blank_source(folder: Path, texts: Iterable[str], sizes: Mapping[str, Any], vq_config: Mapping[str, Any]) -> Source:
     """`sizes` holds what differs from Chameleon-7B's. The tokenizer is fitted to `texts`."""
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     codes = map(code_name, range(vq_config["num_embeddings"]))
     special = [BOS, PAD, EOS, "<unk>", *codes, EOI, BOI, EOT, "<image>"]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -28,7 +29,7 @@ def blank_source(folder: Path, texts: Iterable[str], sizes: Mapping[str, Any], v
 
     config = {"model_type": "chameleon", "vocab_size": tokenizer.get_vocab_size(), **sizes}
     config |= {"vq_config": dict(vq_config), "vocabulary_map": dict(sorted(tokenizer.get_vocab().items()))}
-    return Source(folder, "hub", config, json.loads(tokenizer.to_str()), {})
+    return Source(folder, "hub", config, tokenizer=json.loads(tokenizer.to_str()), stored={})
 
 
 def write_random_model(
@@ -40,15 +41,16 @@ def write_random_model(
     device: str = "cpu",
 ) -> None:
     blank = blank_source(folder, texts, sizes, vq_config)
-    generator, stored = torch.Generator(device).manual_seed(0), {VQGAN + key: value for key, value in vqgan.items()}
+    generator = torch.Generator(device).manual_seed(0)
+    stored = {VQGAN + key: value for key, value in vqgan.items()}
     for name, parameter in Anole(blank).named_parameters():
         if parameter.ndim == 1:
             value = torch.zeros(parameter.shape) if name.endswith(".bias") else torch.ones(parameter.shape)
-            value = value.expand(blank.sizes.num_attention_heads, -1) if QK_NORM.search(name) else value
+            if QK_NORM.search(name):  # the hub layout repeats it for each head
+                value = value.expand(blank.sizes.num_attention_heads, -1)
         else:
-            value = torch.randn(parameter.shape, generator=generator, device=device) * (
-                0.5 / math.sqrt(parameter.size(1))
-            )
+            deviation = 0.5 / math.sqrt(parameter.size(1))
+            value = torch.randn(parameter.shape, generator=generator, device=device) * deviation
         stored[name] = value.bfloat16().cpu()
     folder.mkdir(parents=True)
     write_hub(Source(folder, "hub", blank.config, blank.tokenizer, stored), folder)

@@ -37,14 +37,16 @@ class RowMaker:
     caption_loss: bool = True
 
     def make(self, record: Any) -> Row:
-        v = self.vocabulary
+        vocabulary = self.vocabulary
         prompt, response = self._prompt_and_response(record)
         if self.row_format == "prompt":
-            prompt, response = np.concatenate([[v.bos], prompt, [v.eot]]), np.append(response, v.eos)
+            prompt = np.concatenate([[vocabulary.bos], prompt, [vocabulary.eot]])
+            response = np.append(response, vocabulary.eos)
         elif self.images_only:
-            prompt = prompt[:0]
+            prompt = prompt[:0]  # as in the original, head mode sees the picture alone
         ids = np.concatenate([prompt, response])
-        is_target = np.arange(len(ids)) >= (1 if self.caption_loss else max(1, len(prompt)))
+        first_target = 1 if self.caption_loss else max(1, len(prompt))  # nothing predicts the first token
+        is_target = np.arange(len(ids)) >= first_target
         if self.images_only:
             is_target &= self._is_image(ids)
         if len(ids) > self.max_length:
@@ -66,6 +68,7 @@ class RowMaker:
         )
 
     def _is_image(self, ids: np.ndarray) -> np.ndarray:
+        """True at the codes and at the end of an image, but not at its beginning."""
         return (self.vocabulary.first_code <= ids) & (ids <= self.vocabulary.eoi)
 
     def _prompt_and_response(self, record: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -78,31 +81,52 @@ class RowMaker:
         image = self._ids(record, "image_tokens")
         if len(image) != self.vocabulary.codes_per_image + 2 or image[0] != self.vocabulary.boi:
             raise UserError(f"`image_tokens` must be one picture. {self._picture_form()}")
-        needs_caption = "text_tokens" in record or not (self.images_only and self.row_format == "original")
-        return self._ids(record, "text_tokens") if needs_caption else image[:0], image
+        trains_without_caption = self.images_only and self.row_format == "original"
+        if trains_without_caption and "text_tokens" not in record:
+            return np.zeros(0, np.int64), image
+        return self._ids(record, "text_tokens"), image
 
     def _ids(self, record: dict[str, Any], key: str) -> np.ndarray:
-        v, listed = self.vocabulary, record.get(key)
-        try:
-            ids = np.array(listed) if listed != [] else np.zeros(0, np.int64)
-            if ids.dtype.kind in "fU" and (np.abs(numbers := ids.astype(float)) < 2**31).all():  # 7.0 or "7"
-                ids = numbers.astype(np.int64) if (numbers % 1 == 0).all() else ids
-        except ValueError:
-            ids = np.array(None)
-        if ids.ndim != 1 or ids.dtype != np.int64:
+        ids = _as_whole_numbers(record.get(key))
+        if ids is None:
             raise UserError(f"`{key}` must be a list of whole numbers.")
-        if len(ids) and not (ids.min() >= 0 and ids.max() < v.size):
-            raise UserError(f"`{key}` has ids outside the vocabulary of {v.size}. Was it made with another model?")
-        # Image ids stand only in whole pictures.
-        begins, span = np.flatnonzero(ids == v.boi), v.codes_per_image + 1
-        is_image = self._is_image(ids)
-        is_whole = all(is_image[at + 1 : at + span + 1].sum() == span and ids[at + span] == v.eoi for at in begins)
-        if not is_whole or is_image.sum() != span * len(begins) or (ids == v.eoi).sum() != len(begins):
+        size = self.vocabulary.size
+        if len(ids) and not (ids.min() >= 0 and ids.max() < size):
+            raise UserError(f"`{key}` has ids outside the vocabulary of {size}. Was it made with another model?")
+        if not self._has_only_whole_pictures(ids):
             raise UserError(f"`{key}` holds a broken picture. {self._picture_form()}")
         return ids
 
+    def _has_only_whole_pictures(self, ids: np.ndarray) -> bool:
+        """Each beginning of an image must be followed by its codes and its end, and neither may stand elsewhere."""
+        vocabulary = self.vocabulary
+        length = vocabulary.codes_per_image + 1  # the codes and the end
+        beginnings = np.flatnonzero(ids == vocabulary.boi)
+        is_image = self._is_image(ids)
+        for beginning in beginnings:
+            end = beginning + length
+            if is_image[beginning + 1 : end + 1].sum() != length or ids[end] != vocabulary.eoi:
+                return False
+        return is_image.sum() == length * len(beginnings) and (ids == vocabulary.eoi).sum() == len(beginnings)
+
     def _picture_form(self) -> str:
-        v = self.vocabulary
+        vocabulary = self.vocabulary
         return (
-            f"A picture is id {v.boi}, then {v.codes_per_image} ids from {v.first_code} to {v.eoi - 1}, then {v.eoi}."
+            f"A picture is id {vocabulary.boi}, then {vocabulary.codes_per_image} ids "
+            f"from {vocabulary.first_code} to {vocabulary.eoi - 1}, then {vocabulary.eoi}."
         )
+
+
+def _as_whole_numbers(value: Any) -> np.ndarray | None:
+    """A flat int64 array, or None if `value` is no list of whole numbers. 7.0 and "7" count as 7."""
+    if value == []:
+        return np.zeros(0, np.int64)
+    try:
+        ids = np.array(value)
+        if ids.dtype.kind in "fU":  # floats or strings
+            numbers = ids.astype(float)
+            if (np.abs(numbers) < 2**31).all() and (numbers % 1 == 0).all():
+                ids = numbers.astype(np.int64)
+    except ValueError:  # ragged lists, or strings that are not numbers
+        return None
+    return ids if ids.ndim == 1 and ids.dtype == np.int64 else None

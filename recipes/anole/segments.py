@@ -21,7 +21,8 @@ def parse_segments(value: Any, what: str, media_folders: list[Path]) -> list[Seg
     require_at_most(MOST_PARTS, len(value), "segments", what)
     segments: list[Segment] = []
     for index, segment in enumerate(value):
-        kind, content = (segment.get(key) if isinstance(segment, dict) else None for key in ("type", "content"))
+        fields = segment if isinstance(segment, dict) else {}
+        kind, content = fields.get("type"), fields.get("content")
         if kind not in ("text", "image") or not isinstance(content, str):
             raise UserError(f'{what}: segment {index} needs a "type" of "text" or "image", and a "content" in quotes.')
         segments.append(content if kind == "text" else find_media(content, media_folders))
@@ -30,5 +31,10 @@ def parse_segments(value: Any, what: str, media_folders: list[Path]) -> list[Seg
 
 def segment_ids(segments: list[Segment], codes: Iterator[list[int]], vocabulary: Vocabulary) -> list[int]:
     """`codes` gives each picture's codes in turn."""
-    pieces = (vocabulary.encode(one) if isinstance(one, str) else vocabulary.image_ids(next(codes)) for one in segments)
-    return [id_ for piece in pieces for id_ in piece]
+    ids = []
+    for segment in segments:
+        if isinstance(segment, str):
+            ids += vocabulary.encode(segment)
+        else:
+            ids += vocabulary.image_ids(next(codes))
+    return ids

@@ -28,8 +28,8 @@ QK_NORM = re.compile(r"\.[qk]_norm\.")
 QK_PROJECTION = re.compile(r"\.[qk]_proj\.")
 DTYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 
-# Views for training, which no file holds.
-SHARED = ":shared"  # after a q/k norm's key: its first row
+# Keys for parts of stored tensors, which training loads as parameters of their own. No file holds these keys.
+SHARED = ":shared"  # a suffix for a q/k norm's key: its first row, which all heads then share
 IMAGE_ROWS = "lm_head.weight:image"  # the head's rows for the codes and the end of an image
 
 
@@ -45,7 +45,7 @@ class Source:
     config: dict[str, Any]  # the hub's config.json
     tokenizer: dict[str, Any]  # the hub's tokenizer.json
     stored: dict[str, Tensor]  # under the hub's names; q and k in the file's own order
-    row_format: RowFormat | None = None  # what we last trained its layers on, if we did
+    row_format: RowFormat | None = None  # as recorded by train_anole.py; None for a model from elsewhere
     weight_files: list[Path] = field(default_factory=list)
 
     @cached_property
@@ -62,8 +62,8 @@ class Source:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         vqgan = self.sizes.vq_config
-        side = vqgan.resolution // 2 ** (len(vqgan.channel_multiplier) - 1)
-        return Vocabulary(self.tokenizer, self.sizes.vocab_size, vqgan.num_embeddings, side**2)
+        codes_per_side = vqgan.resolution // 2 ** (len(vqgan.channel_multiplier) - 1)  # each later level halves it
+        return Vocabulary(self.tokenizer, self.sizes.vocab_size, vqgan.num_embeddings, codes_per_side**2)
 
     @property
     def has_decoder(self) -> bool:
@@ -71,6 +71,7 @@ class Source:
 
     @cached_property
     def shares_norms(self) -> bool:
+        """Whether each q/k norm is equal across its heads."""
         norms = (self.read(key) for key in self.stored if QK_NORM.search(key))
         return all(bool((norm == norm[0]).all()) for norm in norms)
 
@@ -86,10 +87,12 @@ class Source:
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorSpec]:
+        """The hub's tensors, and the SHARED and IMAGE_ROWS views of them."""
         hub = self.hub_tensors
-        views = {
-            key + SHARED: TensorSpec(spec.dtype, spec.shape[1:]) for key, spec in hub.items() if QK_NORM.search(key)
-        }
+        views = {}
+        for key, spec in hub.items():
+            if QK_NORM.search(key):
+                views[key + SHARED] = TensorSpec(spec.dtype, spec.shape[1:])
         if head := hub.get("lm_head.weight"):
             views[IMAGE_ROWS] = TensorSpec(head.dtype, (len(self.vocabulary.id_of_code) + 1, head.shape[1]))
         return hub | views
@@ -99,6 +102,7 @@ class Source:
         return sum(spec.nbytes for spec in self.hub_tensors.values())
 
     def read(self, key: str, start: int = 0, stop: int | None = None) -> Tensor:
+        """The tensor's rows from `start` to `stop`, as the hub layout has them."""
         if key == IMAGE_ROWS:
             return self.stored["lm_head.weight"][self.vocabulary.first_code : self.vocabulary.eoi + 1][start:stop]
         if key.endswith(SHARED):
@@ -112,12 +116,16 @@ class Source:
         return tensor[start:stop]
 
     def fingerprint(self, prefix: str = "") -> str:
-        """From the tokenizer and a row of each tensor under `prefix`; by default, the language model's."""
+        """A digest of the tokenizer and a row of each tensor under `prefix`, by default the language model's."""
         digest = hashlib.sha256(json.dumps(sorted(self.vocabulary.tokenizer.get_vocab().items())).encode())
         for key, spec in sorted(self.hub_tensors.items()):
-            if key.startswith(prefix) if prefix else not key.startswith(VQGAN):
-                rows = [spec.shape[0] // 2, *([self.vocabulary.first_code] if key == "lm_head.weight" else [])]
-                digest.update(f"{key} {spec.shape}".encode())
-                for row in rows:  # head mode changes only the image rows
-                    digest.update(as_bytes(self.read(key, row, row + 1).float().contiguous()))
+            is_included = key.startswith(prefix) if prefix else not key.startswith(VQGAN)
+            if not is_included:
+                continue
+            rows = [spec.shape[0] // 2]
+            if key == "lm_head.weight":  # head mode changes only the image rows, so one of them must count
+                rows.append(self.vocabulary.first_code)
+            digest.update(f"{key} {spec.shape}".encode())
+            for row in rows:
+                digest.update(as_bytes(self.read(key, row, row + 1).float().contiguous()))
         return digest.hexdigest()

@@ -10,7 +10,7 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from recipes.anole.layouts import find_source
 from recipes.anole.segments import Segment, parse_segments, segment_ids
 from recipes.anole.source import VQGAN
 from recipes.anole.vocabulary import Vocabulary
-from recipes.anole.vqgan import load_vqgan, read_pixels
+from recipes.anole.vqgan import Vqgan, load_vqgan, read_pixels
 from recipes.shared.media_paths import media_folders
 from recipes.shared.resumable_work import Pieces, require_new
 
@@ -54,10 +54,11 @@ class Config:
 
 
 def parts_of(record: Any, folders: list[Path]) -> dict[str, list[Segment]]:
-    """The segments behind each list of tokens that the record is to gain."""
+    """For each field of tokens that the record is to gain, the segments that it is made from."""
     if isinstance(record, dict) and "response" in record:
         return {
-            f"{key}_tokens": parse_segments(record.get(key, ""), f"`{key}`", folders) for key in ("prompt", "response")
+            "prompt_tokens": parse_segments(record.get("prompt", ""), "`prompt`", folders),
+            "response_tokens": parse_segments(record["response"], "`response`", folders),
         }
     if not isinstance(record, dict) or "text" not in record or not isinstance(record.get("image"), str):
         keys = f" Its keys are {list(record)}." if isinstance(record, dict) else ""
@@ -67,40 +68,55 @@ def parts_of(record: Any, folders: list[Path]) -> dict[str, list[Segment]]:
 
 
 def check_records(records: IndexedRecords, vocabulary: Vocabulary, folders: list[Path], world: World) -> None:
-    mine = []
+    """Raises one error for all the bad records. Every rank must call this, because each checks a share."""
+    problems_on_this_rank = {}
     for record in range(world.rank, len(records), world.size):
         try:
-            parts = parts_of(records.value(record), folders)
-            vocabulary.encode("".join(one for part in parts.values() for one in part if isinstance(one, str)))
+            segments = _all_segments(records.value(record), folders)
+            vocabulary.encode("".join(segment for segment in segments if isinstance(segment, str)))
         except UserError as error:
-            mine.append((record, str(error)))
-    if problems := dict(problem for share in world.gather(mine) for problem in share):
+            problems_on_this_rank[record] = str(error)
+    problems: dict[int, str] = {}
+    for share in world.gather(problems_on_this_rank):
+        problems.update(share)
+    if problems:
         raise bad_records(problems, records.place, len(records))
+
+
+def _all_segments(record: Any, folders: list[Path]) -> Iterator[Segment]:
+    return chain.from_iterable(parts_of(record, folders).values())
+
+
+def _encode_in_batches(vqgan: Vqgan, pixels: Tensor, batch_size: int) -> Iterator[list[int]]:
+    """Each picture's codes in turn."""
+    for start in range(0, len(pixels), batch_size):
+        yield from vqgan.encode(pixels[start : start + batch_size])
 
 
 def main(cfg: Config, world: World) -> None:
     if cfg.batch_size < 1 or cfg.num_workers < 0:
         raise UserError("--batch-size must be at least 1, and --num-workers at least 0.")
     require_new(cfg.output)
-    source, records = find_source(cfg.load, world=world), IndexedRecords(cfg.data_path, world)
+    source = find_source(cfg.load, world=world)
+    records = IndexedRecords(cfg.data_path, world)
     folders = media_folders(cfg.data_path, cfg.data_dir)
     check_records(records, source.vocabulary, folders, world)
     vqgan = load_vqgan(source, world.device, with_decoder=False)
 
-    key = [records.fingerprint, source.fingerprint(f"{VQGAN}encoder."), [one.resolve() for one in folders]]
+    key = [records.fingerprint, source.fingerprint(f"{VQGAN}encoder."), [folder.resolve() for folder in folders]]
     pieces = Pieces(cfg.output, key, len(records), RECORDS_PER_PIECE, world)
-    batches = [
-        piece[start : start + cfg.batch_size] for piece in pieces.mine for start in range(0, len(piece), cfg.batch_size)
-    ]
+    batches = []
+    for piece in pieces.mine:
+        batches += [piece[start : start + cfg.batch_size] for start in range(0, len(piece), cfg.batch_size)]
 
     def load(batch: range) -> tuple[dict[int, str | None], Tensor]:
-        """Why each record cannot be read, if so, and all the others' pictures."""
+        """For each record, why it cannot be read, or None. And the readable records' pictures: (n, 3, side, side)."""
         faults: dict[int, str | None] = dict.fromkeys(batch)
         pictures = []
         for record in batch:
-            segments = [one for part in parts_of(records.value(record), folders).values() for one in part]
+            paths = [segment for segment in _all_segments(records.value(record), folders) if isinstance(segment, Path)]
             try:
-                pictures += [read_pixels(one, vqgan.side) for one in segments if isinstance(one, Path)]
+                pictures += [read_pixels(path, vqgan.side) for path in paths]
             except MediaError as error:
                 faults[record] = f"{records.place(record)}: {error}"
         return faults, torch.stack(pictures) if pictures else torch.empty(0)
@@ -108,8 +124,9 @@ def main(cfg: Config, world: World) -> None:
     loaded = in_workers(load, batches, cfg.num_workers, pin_memory=world.device.type != "cpu")
     for piece in pieces.with_progress("Tokenizing"):
         lines, unreadable = [], []
-        for faults, pixels in islice(loaded, math.ceil(len(piece) / cfg.batch_size)):
-            codes = (one for some in pixels.split(cfg.batch_size) if len(some) for one in vqgan.encode(some))
+        batches_in_piece = math.ceil(len(piece) / cfg.batch_size)
+        for faults, pixels in islice(loaded, batches_in_piece):
+            codes = _encode_in_batches(vqgan, pixels, cfg.batch_size)
             for record, fault in faults.items():
                 if fault:
                     say(f"Skipping {fault}")

@@ -9,12 +9,17 @@ from tokenizers import Tokenizer
 from common.data.limits import as_text
 from common.errors import UserError
 
-BOS, PAD, EOS, BOI, EOI, EOT = "<s>", "<pad>", "</s>", "<racm3:break>", "<eoss>", "<reserved08706>"
+BOS, PAD, EOS = "<s>", "<pad>", "</s>"
+BOI = "<racm3:break>"  # the beginning of an image
+EOI = "<eoss>"  # the end of an image
+EOT = "<reserved08706>"  # the end of a turn
 DIGITS = "ABCDEFGHIJ"
 
 
 def code_name(code: int) -> str:
-    return f"IMGIMG{''.join(DIGITS[int(digit)] for digit in str(code))}Z"
+    """Chameleon spells a code's digits as letters: code 120 is the token IMGIMGBCAZ."""
+    letters = "".join(DIGITS[int(digit)] for digit in str(code))
+    return f"IMGIMG{letters}Z"
 
 
 class Vocabulary:
@@ -26,16 +31,23 @@ class Vocabulary:
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
         self.tokenizer.encode_special_tokens = True  # their spelling in a caption stays text
-        self.size, self.codes_per_image, ids = size, codes_per_image, self.tokenizer.get_vocab()
+        self.size, self.codes_per_image = size, codes_per_image
+        ids = self.tokenizer.get_vocab()
         try:
-            self.bos, self.eos, self.boi, self.eoi, self.eot = (ids[name] for name in (BOS, EOS, BOI, EOI, EOT))
+            self.bos = ids[BOS]
+            self.eos = ids[EOS]
+            self.boi = ids[BOI]
+            self.eoi = ids[EOI]
+            self.eot = ids[EOT]
             self.id_of_code = [ids[code_name(code)] for code in range(codes)]
         except KeyError as error:
             raise UserError(f"the model's tokenizer has no {error}, so it is not Chameleon's.") from None
         self.code_of_id = {id_: code for code, id_ in enumerate(self.id_of_code)}
         self.first_code = min(self.id_of_code)
-        if [*sorted(self.id_of_code), self.eoi, self.boi] != list(range(self.first_code, self.first_code + codes + 2)):
+        image_ids = [*sorted(self.id_of_code), self.eoi, self.boi]
+        if image_ids != list(range(self.first_code, self.first_code + codes + 2)):
             raise UserError("the model's image codes, end-of-image and begin-of-image ids are not consecutive.")
+        # Text is every token but the codes and the special ones, whose names start with "<".
         self.text_ids = [id_ for name, id_ in ids.items() if id_ < size and not re.match("IMGIMG|<.", name)]
 
     def encode(self, text: str) -> list[int]:
@@ -49,10 +61,10 @@ class Vocabulary:
         pieces: list[str | list[int]] = []
         start = 0
         while start < len(ids):
-            end = ids.index(self.boi, start) if self.boi in ids[start:] else len(ids)
-            if text := self.tokenizer.decode(ids[start:end]):
+            text_end = ids.index(self.boi, start) if self.boi in ids[start:] else len(ids)
+            if text := self.tokenizer.decode(ids[start:text_end]):
                 pieces.append(text)
-            if codes := ids[end + 1 : end + 1 + self.codes_per_image]:
-                pieces.append([self.code_of_id[id_] for id_ in codes])
-            start = end + self.codes_per_image + 2
+            if code_ids := ids[text_end + 1 : text_end + 1 + self.codes_per_image]:
+                pieces.append([self.code_of_id[id_] for id_ in code_ids])
+            start = text_end + self.codes_per_image + 2  # after the end of the image
         return pieces

@@ -36,21 +36,29 @@ def read_pixels(path: Path, side: int) -> Tensor:
 
 
 def to_image(pixels: Tensor) -> Image.Image:
-    return Image.fromarray((255 * ((pixels.float().clamp(-1, 1) + 1) / 2)).byte().permute(1, 2, 0).cpu().numpy())
+    """From (3, side, side) in [-1, 1]."""
+    brightness = (pixels.float().clamp(-1, 1) + 1) / 2
+    return Image.fromarray((255 * brightness).byte().permute(1, 2, 0).cpu().numpy())
 
 
 class Level(nn.Module):
+    """The decoder's blocks at one resolution. With `doubles`, it ends by upsampling to the next."""
+
     def __init__(self, config: Any, width_in: int, width: int, has_attention: bool, doubles: bool) -> None:
         super().__init__()
-        widths_in = [width_in, *[width] * config.num_res_blocks]
-        self.block = nn.ModuleList(ChameleonVQVAEEncoderResnetBlock(config, one, width) for one in widths_in)
+        widths_in = [width_in] + [width] * config.num_res_blocks
+        self.block = nn.ModuleList(ChameleonVQVAEEncoderResnetBlock(config, channels, width) for channels in widths_in)
         self.attn = nn.ModuleList(ChameleonVQVAEEncoderAttnBlock(width) for _ in widths_in if has_attention)
         self.upsample = nn.ModuleDict({"conv": nn.Conv2d(width, width, 3, padding=1)}) if doubles else None
 
     def forward(self, x: Tensor) -> Tensor:
         for index, block in enumerate(self.block):
-            x = self.attn[index](block(x)) if self.attn else block(x)
-        return self.upsample["conv"](F.interpolate(x, scale_factor=2.0)) if self.upsample else x
+            x = block(x)
+            if self.attn:
+                x = self.attn[index](x)
+        if self.upsample:
+            x = self.upsample["conv"](F.interpolate(x, scale_factor=2.0))
+        return x
 
 
 class Decoder(nn.Module):
@@ -64,10 +72,12 @@ class Decoder(nn.Module):
         self.mid.block_1 = ChameleonVQVAEEncoderResnetBlock(config, widths[-1], widths[-1])
         self.mid.attn_1 = ChameleonVQVAEEncoderAttnBlock(widths[-1])
         self.mid.block_2 = ChameleonVQVAEEncoderResnetBlock(config, widths[-1], widths[-1])
-        self.up = nn.ModuleList(
-            Level(config, width_in, width, config.resolution >> level in (config.attn_resolutions or []), level > 0)
-            for level, (width, width_in) in enumerate(zip(widths, [*widths[1:], widths[-1]], strict=True))
-        )
+        self.up = nn.ModuleList()  # level 0 has the picture's full resolution, and runs last
+        widths_in = [*widths[1:], widths[-1]]
+        for level, (width_in, width) in enumerate(zip(widths_in, widths, strict=True)):
+            resolution = config.resolution // 2**level
+            has_attention = resolution in (config.attn_resolutions or [])
+            self.up.append(Level(config, width_in, width, has_attention, doubles=level > 0))
         self.norm_out = nn.GroupNorm(32, widths[0], eps=1e-6)
         self.conv_out = nn.Conv2d(widths[0], 3, 3, padding=1)
 
@@ -79,7 +89,7 @@ class Decoder(nn.Module):
 
 
 class Vqgan(nn.Module):
-    """Always float32: rounding moves codes."""
+    """It always runs in float32, because rounding would change which code is nearest."""
 
     def __init__(self, config: Any, with_decoder: bool = True) -> None:
         super().__init__()
@@ -102,12 +112,15 @@ class Vqgan(nn.Module):
             return self.quant_conv(self.encoder(pixels.to(self.codebook.device))).flatten(2).mT
 
     def nearest_codes(self, latents: Tensor) -> Tensor:
+        """For each latent, the code at the least squared distance, which is |x|² + |c|² - 2 x·c."""
         squares = latents.square().sum(-1, keepdim=True) + self.codebook.square().sum(1)
         return (squares - 2 * latents @ self.codebook.T).argmin(-1)
 
     def pixels(self, vectors: Tensor) -> Tensor:
         """The reverse of `latents`, not clamped."""
-        return self.decoder(self.post_quant_conv(vectors.mT.unflatten(2, (round(vectors.size(1) ** 0.5), -1))))
+        codes_per_side = round(vectors.size(1) ** 0.5)
+        grid = vectors.mT.unflatten(2, (codes_per_side, -1))  # (pictures, code width, codes per side, codes per side)
+        return self.decoder(self.post_quant_conv(grid))
 
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> list[list[int]]:
@@ -127,7 +140,7 @@ def require_decoder(source: Source) -> None:
 
 
 def match_vqgan(source: Source, with_decoder: bool) -> tuple[Vqgan, Layout]:
-    """Without weights, but checked against the stored ones."""
+    """A VQGAN without weights, whose names and shapes are checked against the stored ones, and where those lie."""
     if with_decoder:
         require_decoder(source)
     with parameters_on_meta():
