@@ -84,6 +84,7 @@ def five_dimensions(tmp_path_factory):
         "\n".join(",".join(row) for row in [["path_A", "path_B", "prompt", *names], *rows])
     )
     flags = ("--train-iters", 6, "--lora-rank", 4, "--use-rslora", "--val-fraction", 0.3, "--keep-best", "val_accuracy")
+    flags += ("--lora-dropout", 0.2)  # validation must not drop
     output = train(
         folder / "run", *SMALL_FRAMES, *flags, "--frame-cache-gib", 1, data=folder / "pairs.csv", processes=2
     ).output
@@ -365,6 +366,11 @@ def test_small_updates_on_a_bf16_base_reach_offline_scores_exactly(tmp_path):
     start = weights(base)["model.layers.0.mlp.up_proj.weight"]
     assert torch.equal(layer.base_layer.weight, start) and layer.lora_B.default.weight.any()
     assert not layer.base_layer.weight.is_inference()
+
+
+def test_our_own_prompt_hides_the_request_from_look_and_movement():
+    before, after = resolve({}, {}, ["TA", "VQ", "MQ"]).template
+    assert "<|VQ_reward|>" in before and "<|MQ_reward|>" in before and "<|TA_reward|>" in after
 
 
 def test_a_new_dimension_does_not_silently_replace_a_prompt_of_the_users():
