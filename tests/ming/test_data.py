@@ -80,6 +80,14 @@ def test_truncation_drops_the_oldest_turns_then_the_answers_tail(chat):
         assert cut.images == expected.images and cut.is_shortened
     prompt = one.is_target.index(True)
     assert [sum(encode(chat, whole, limit).is_target) for limit in (prompt, prompt + 1)] == [0, 1]
+    last_only = encode(chat, whole, len(two.ids), last_turn_only=True)
+    assert last_only.ids == two.ids and text_of(chat, last_only, targets_only=True) == "A long answer<|endoftext|>"
+
+
+def test_a_prompt_keeps_earlier_turns_and_ends_before_the_last_answer(chat):
+    prompt = chat.encode_prompt(parse_conversation(record("Q", "A", "R", "B"), [REFERENCE]))
+    earlier = "<role>HUMAN</role>Q<role>ASSISTANT</role>A<|endoftext|>"
+    assert text_of(chat, prompt) == earlier + "<role>HUMAN</role>R<role>ASSISTANT</role>"
 
 
 @pytest.mark.parametrize(

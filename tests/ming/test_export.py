@@ -75,11 +75,22 @@ def test_lora_is_merged_and_is_the_same_on_any_layout(tmp_path):
         torch.testing.assert_close(after[key], before[key] + 3 * b @ a)
 
 
+def test_dropout_is_off_in_validation_and_on_again_afterwards(tmp_path):
+    source = edited_model(tmp_path / "model")
+    options = ("--lora-rank", 2, "--lora-dropout", 0.5, "--lr", 0.01, "--train-iters", 2)
+    train(tmp_path / "run", *options, *VALIDATE, "--eval-every", 1, load=source)
+    train(tmp_path / "quiet", *options, load=source)
+    assert metrics(tmp_path / "run", "val_loss")[-1]["val_loss"] == approx(loss_of(tmp_path / "run"), rel=1e-5)
+    assert metrics(tmp_path / "run")[1]["loss"] == metrics(tmp_path / "quiet")[1]["loss"]
+
+
 def test_the_processor_may_lie_elsewhere_and_joins_the_export(tmp_path):
     source = shutil.copytree(MODEL, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*", "preprocessor*"))
     assert "--processor-path" in train(tmp_path / "run", load=source, check=False).error
     train(tmp_path / "run", "--processor-path", MODEL, load=source)
     assert loss_of(tmp_path / "run") < EXPECTED["corrected"]["mean_loss"]
+    launch("recipes.ming.export", tmp_path / "run/checkpoints/step-1", "--save", tmp_path / "export")
+    assert (tmp_path / "export/tokenizer.json").read_bytes() == (MODEL / "tokenizer.json").read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -113,6 +124,14 @@ def test_cached_answers_equal_recomputing_every_token():
         batch = pack([Sample(ids, [False] * len(ids), prompt.images)], chat, run_tower=False)
         ids.append(int(model.logits(batch)[-1].argmax()))
     assert answerer.answer(conversation, max_new_tokens=10) == chat.tokenizer.decode(ids[-10:]).strip() != ""
+
+
+def test_an_answer_never_holds_the_pictures_placeholder():
+    answerer, conversation = Answerer(MODEL), parse_conversation(RECORDS[0], [REFERENCE])
+    expected, logits = answerer.answer(conversation, max_new_tokens=3), answerer.model.logits
+    placeholder = torch.tensor([answerer.chat.image_token_id])
+    answerer.model.logits = lambda *args, **options: logits(*args, **options).index_fill(1, placeholder, 1e4)
+    assert answerer.answer(conversation, max_new_tokens=3) == expected != ""
 
 
 def test_ask_gives_the_answer_that_was_taught(tmp_path):

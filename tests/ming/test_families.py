@@ -14,7 +14,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from recipes.ming.ask import Answerer
 from recipes.ming.batch import pack
 from recipes.ming.conversation import parse_conversation
-from tests.launcher import metrics
+from tests.launcher import launch, metrics
 from tests.ming.helpers import (
     EVERYTHING,
     RECORDS,
@@ -121,6 +121,18 @@ def test_answers_equal_stock_greedy_generation(stock_model, family):
     expected = processor.decode(ids[0, inputs["input_ids"].size(1) :], skip_special_tokens=True).strip()
     assert expected
     assert Answerer(folder).answer(parse_conversation(sample, [REFERENCE]), max_new_tokens=12) == expected
+
+
+def test_ask_puts_the_system_message_and_the_pictures_first_and_cuts_the_answer(stock_model):
+    folder, images = stock_model("qwen2_5_vl"), ["images/b.png", "images/c.png"]
+    processor = AutoProcessor.from_pretrained(folder)
+    messages = record("<image><image>Which?", system="Be brief.")["messages"]
+    inputs = stock_inputs(processor, messages, images, prompt=True)
+    ids = stock(folder).generate(**inputs, do_sample=False, max_new_tokens=8)[0, inputs["input_ids"].size(1) :]
+    flags = ("--load", folder, "--system", "Be brief.", "--question", "Which?", "--max-new-tokens", 8)
+    output = launch("recipes.ming.ask", *flags, "--image", *(REFERENCE / name for name in images)).output
+    # transformers may print a warning first.
+    assert output.splitlines()[-1] == processor.decode(ids, skip_special_tokens=True).strip() and len(ids) == 8
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl", "qwen3_vl"])

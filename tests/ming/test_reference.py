@@ -47,8 +47,11 @@ def test_three_steps_on_any_layout(tmp_path, processes, micro_batch, recompute):
     [(1, ["--recompute"]), (2, ["--micro-batch-tokens", 100]), (3, ["--micro-batch-size", 1, "--recompute"])],
 )
 def test_last_turn_only(tmp_path, processes, more):
-    train(tmp_path, "--last-turn-only", *more, processes=processes)
+    # At a rate of 0, validation sees the weights that the step saw.
+    train(tmp_path, "--last-turn-only", "--lr", 0, "--val-path", REFERENCE / "data.json", *more, processes=processes)
     assert_first_step(tmp_path, "corrected_last_turn_only")
+    expected = EXPECTED["corrected_last_turn_only"]["mean_loss"]
+    assert metrics(tmp_path, "val_loss")[0]["val_loss"] == approx(expected, rel=TOLERANCE["loss_rtol"])
 
 
 @pytest.mark.slow
