@@ -46,6 +46,7 @@ def test_rows(settings, ids, targets):
     assert (batch.input_ids.tolist(), batch.target_ids.tolist()) == (ids * 2, targets * 2)
     assert torch.equal(batch.input_ids[batch.target_positions + 1], batch.target_ids)
     assert len(ids) - 1 not in batch.target_positions
+    assert batch.position_ids.tolist() == [*range(len(ids))] * 2
 
 
 @pytest.mark.parametrize(
@@ -183,3 +184,17 @@ def test_tokenize_resumes_and_names_unreadable_pictures(tmp_path):
     found = [json.loads(line)["image_tokens"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert found == [RECORDS[n % 4]["image_tokens"] for n in (0, 2, 3, 4, 5, 6, 8)]
     assert not list(tmp_path.glob(".*")) and "exists already" in tool("tokenize", *flags, check=False).error
+
+
+def test_tokenize_does_not_resume_from_the_pieces_of_other_records(tmp_path):
+    def write_raw(*numbers):
+        write_records(tmp_path / "raw.jsonl", [{"text": "A cat", "image": f"images/{n}.png"} for n in numbers])
+
+    flags = ("--load", HUB, "--data-path", tmp_path / "raw.jsonl", "--data-dir", REFERENCE, "--num-workers", 0)
+    flags += ("--output", tmp_path / "out.jsonl")
+    write_raw(0, 1, 2)
+    tool("tokenize", *flags, probe=partial(_small_pieces, REFERENCE / "images/2.png"), check=False)
+    write_raw(3, 1, 2)
+    tool("tokenize", *flags, probe=_small_pieces)
+    found = [json.loads(line)["image_tokens"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert found == [RECORDS[n]["image_tokens"] for n in (3, 1, 2)]

@@ -15,6 +15,7 @@ from recipes.anole import shapes
 from recipes.anole.generate import load_model
 from recipes.anole.generation import Generator, Sampling
 from recipes.anole.layouts import open_source
+from recipes.anole.model import Anole
 from recipes.anole.samples import draw, write_grid
 from recipes.anole.vqgan import load_vqgan
 from recipes.shared import decoding
@@ -23,6 +24,7 @@ from tests.launcher import launch, metrics
 from tests.ming.test_tuned_path import _take_the_cuda_path
 
 CPU = torch.device("cpu")
+BEGIN_IMAGE = 53
 
 
 @pytest.mark.parametrize("more", [(), ("--interleaved", "--max-seq-len", 150)], ids=["pictures", "interleaved"])
@@ -30,7 +32,36 @@ def test_results_depend_on_the_seed_and_not_on_the_batch(tmp_path, more):
     request = ("--prompt", "A cat", "Draw a boat on a lake.", "--count", 3, *more)
     together, apart = (generate(tmp_path / str(size), *request, "--batch-size", size) for size in (6, 1))
     assert together == apart and len({str(result["output_ids"]) for result in together}) == 6
-    assert generate(tmp_path / "later", *request, "--seed", 1)[0]["output_ids"] == together[1]["output_ids"]
+    later = generate(tmp_path / "later", *request, "--seed", 1)
+    assert later[0]["output_ids"] == together[1]["output_ids"]
+    assert [result["seed"] for result in later] == [1, 2, 3, 4, 5, 6]
+
+
+def test_text_has_a_temperature_of_its_own():
+    case = EXPECTED["generation"]["interleaved"]
+    options = Sampling(text_temperature=0, image_temperature=5, max_seq_len=case["max_seq_len"])
+    (text,) = Generator(load_model(open_source(META), CPU), options).texts([case["prompt_ids"]], [0])
+    assert text == case["output_ids"][: case["output_ids"].index(BEGIN_IMAGE) + 1]
+
+
+def _always_want_a_picture():
+    logits = Anole.logits
+
+    def favour_pictures(self, hidden, codes_only):
+        found = logits(self, hidden, codes_only)
+        return found if codes_only else found.index_fill(1, torch.tensor([BEGIN_IMAGE]), 1e4)
+
+    Anole.logits = favour_pictures
+
+
+@pytest.mark.parametrize(("spare", "names"), [(1, ["0-0.png", "0-1.png"]), (0, ["0-0.png"])])
+def test_a_picture_starts_only_with_a_token_to_spare_and_has_a_file_of_its_own(tmp_path, spare, names):
+    limit = 4 + 2 * 66 + spare  # the prompt, and two pictures with their first and last tokens
+    request = ("--prompt", "A cat", "--interleaved", "--greedy", "--max-seq-len", limit)
+    tool("generate", "--load", META, "--output", tmp_path, *request, probe=_always_want_a_picture)
+    result = json.loads((tmp_path / "results.jsonl").read_text())
+    assert [one["content"] for one in result["segments"] if one["type"] == "image"] == names
+    assert sorted(path.name for path in tmp_path.glob("*.png")) == names
 
 
 def test_a_diverged_model_still_gives_an_id():
@@ -62,7 +93,9 @@ def test_a_replayed_step_gives_the_reference_generation(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "more", [("--mode", "head"), ("--lora-rank", 2, "--recompute"), ()], ids=["head", "lora", "full"]
+    "more",
+    [("--mode", "head"), ("--lora-rank", 2, "--lora-dropout", 0.5, "--recompute"), ()],
+    ids=["head", "lora", "full"],
 )
 def test_grids_show_the_latest_weights_and_leave_training_alone(tmp_path, more):
     captions, more = ["A cat", "A fox", "A boat"], (*more, "--train-iters", 3, "--lr", 0.03)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor, ChameleonForConditionalGeneration
 
 from common.pretrained.model_folder import ModelFolder, TensorSpec, create_shards, write_tensor
-from recipes.anole.layouts import find_source
+from recipes.anole.layouts import find_source, open_source
 from tests.anole.helpers import (
     EXPECTED,
     HUB,
@@ -77,6 +77,12 @@ def test_hub_to_meta_and_back_and_the_fork_to_hub_change_no_bit(tmp_path):
     for folder in ("hub", "unforked"):
         assert_identical(weights(tmp_path / folder), weights(HUB))
         assert stock(tmp_path / folder).config.bos_token_id == 0
+
+
+def test_convert_adds_another_models_vqgan(tmp_path):
+    tool("convert", "--load", HUB, "--save", tmp_path, "--to", "hub", "--vqgan", META)
+    vqgan = {key.removeprefix("model.vqmodel."): t for key, t in weights(tmp_path).items() if "vqmodel" in key}
+    assert_identical(vqgan, load_file(META / "tokenizer/vqgan.safetensors"))
 
 
 def test_what_cannot_be_converted_is_refused(tmp_path):
@@ -151,10 +157,13 @@ def test_head_mode_changes_only_its_rows_and_redraws_only_when_asked(tmp_path):
     assert redrawn[4:52].std().item() == approx((2 / 32) ** 0.5, rel=0.1)
     tool("export", tmp_path / "new-3/checkpoints/step-1", "--save", tmp_path / "export")
     assert_identical(weights(tmp_path / "export"), weights(tmp_path / "new-3"))
+    # These rows had no captions, so the export is still to be prompted as Chameleon is.
+    assert open_source(tmp_path / "export").row_format is None
 
 
 def test_the_adapter_on_transformers_model_equals_the_merged_export(tmp_path):
-    train(tmp_path, "--lora-rank", 4, "--lr", 1e-2, "--train-iters", 3, *VALIDATE, load=META, processes=2)
+    flags = ("--lora-rank", 4, "--lora-dropout", 0.2, "--lr", 1e-2, "--train-iters", 3)  # validation must not drop
+    train(tmp_path, *flags, *VALIDATE, load=META, processes=2)
     adapted = PeftModel.from_pretrained(stock(HUB), tmp_path / "adapter").get_base_model()
     losses = [stock_losses(model)[0].mean().item() for model in (adapted, stock(tmp_path))]
     assert losses == approx([metrics(tmp_path, "val_loss")[0]["val_loss"]] * 2, rel=1e-5)
@@ -175,6 +184,11 @@ def test_generation_follows_the_recorded_row_format(tmp_path, flags, for_image, 
     (picture,) = generate(tmp_path / "a", "--prompt", "A cat", "--count", 1, load=tmp_path / "run")
     (text,) = generate(tmp_path / "b", "--prompt", "A cat", "--interleaved", "--max-seq-len", 9, load=tmp_path / "run")
     assert (picture["prompt_ids"], text["prompt_ids"]) == (for_image, for_text)
+
+
+def test_a_row_format_that_is_given_wins(tmp_path):
+    (result,) = generate(tmp_path, "--prompt", "A cat", "--count", 1, "--row-format", "original")
+    assert result["prompt_ids"] == [76, 141, 132]
 
 
 def test_a_large_model_is_written_in_several_shards(tmp_path):
