@@ -254,6 +254,24 @@ def test_recall_against_an_independent_ranking(tmp_path):
     assert [5 * scores[f"val_{key}"] for key in ("recall@1", "recall@5", "mrr")] == approx(expected)
 
 
+def test_recall_takes_the_best_alternative_and_counts_a_tie_against_it(tmp_path):
+    documents = [document("one", "Same."), document("twin", "Same."), document("other", "Wool is warm.")]
+    documents.append(document("last", "Ada kept it."))
+    db = write_records(tmp_path / "db.jsonl", documents)
+    choices = (["one"], ["one", "other"], ["one", "last"], ["other", "last"])
+    data = write_records(tmp_path / "d.jsonl", [record("Who?", Q, [some], [[None]]) for some in choices])
+    flags = ("--data-path", data, "--val-path", data, "--db-path", db, "--group-size", 1, "--n-neg-per-pos", 1)
+    train(tmp_path / "run", *flags, "--train-iters", 1)
+    stock = Stock(tmp_path / "run")
+    query = stock.vectors(stock.ids(f"<s>[INST] Who?[/INST]{Q}"))[-1]
+    cosines = {one["uid"]: stock.vectors(stock.ids(one["messages"][0]["content"] + D))[-1] @ query for one in documents}
+    ranks = []
+    for some in choices:
+        best = max(cosines[uid] for uid in some)
+        ranks.append(1 + sum(bool(cosines[uid] >= best) for uid in cosines if uid not in some))
+    assert metrics(tmp_path / "run", "val_mrr")[0]["val_mrr"] == approx(sum(1 / rank for rank in ranks) / 4)
+
+
 MARKERS = st.none() | st.builds(Marker, st.integers(0, 19), st.integers(0, 1))
 RECORDS = st.lists(
     st.lists(st.builds(Query, st.lists(MARKERS, max_size=2), st.lists(MARKERS, max_size=5)), max_size=4), max_size=4
@@ -308,6 +326,18 @@ def test_a_question_that_spells_a_token_stays_text():
     for template in ("{input.__class__}", "{input}{input}", "{", "plain", "{other}{input}"):
         with pytest.raises(UserError, match="must hold"):
             split_template(template, "--input-template")
+
+
+def test_a_rows_end_token_and_its_cut():
+    vocabulary = Vocabulary(MODEL, [Q], add_prefix_space=False)
+
+    def make(max_length, append_eos=False):
+        form = RowFormat("Llama2Templator", (Q,), (), max_length, append_eos)
+        return RowMaker(vocabulary, form).make(Conversation(None, ["Who?", f"{Q} Ada."]))
+
+    assert vocabulary.decode(make(99, append_eos=True).ids.tolist()) == f"<s>[INST] Who?[/INST]{Q} Ada. </s>"
+    marker = make(99).ids.tolist().index(560)
+    assert (make(marker + 1).markers, make(marker).markers) == ([marker], [])
 
 
 def test_records_as_people_save_them(tmp_path):

@@ -159,7 +159,7 @@ def stock_losses(folder, workflow="workflow.json"):
     [
         ("llama", {"tie_word_embeddings": True}, ("--lora-rank", 2)),
         ("qwen2", {"tie_word_embeddings": True, "pad_token_id": 599}, ()),
-        ("qwen3", {}, ("--lora-rank", 2)),
+        ("qwen3", {}, ("--lora-rank", 2, "--lora-dropout", 0.2)),  # validation must not drop
         ("mistral", {"sliding_window": 5}, ()),
         ("gemma", {}, ("--lora-rank", 2)),  # not among the tested kinds, and it scales its embeddings
     ],

@@ -31,6 +31,7 @@ from tests.onegen.helpers import (
     D,
     Q,
     Stock,
+    document,
     edited_workflow,
     read_lines,
     record,
@@ -131,6 +132,9 @@ def test_an_index_resumes_on_two_processes_and_knows_its_model(reader, linker, t
     assert torch.allclose(load_file(path)["vectors"].float(), expected, atol=1e-3)
     assert list(tmp_path.iterdir()) == [path] and "up to date" in tool("index", *flags).output
     assert "another model" in tool("ask", "--load", linker, "--index", path, "--question", "Who?", check=False).error
+    fewer = write_records(tmp_path / "fewer.jsonl", read_lines(REFERENCE / "db.jsonl")[:1])
+    tool("index", *flags, "--db-path", fewer)
+    assert load_file(path)["first_markers"].tolist() == [0, 3]
     path.write_bytes(b"a pickle")
     assert "left as it is" in tool("index", *flags, check=False).error and path.read_bytes() == b"a pickle"
 
@@ -146,6 +150,31 @@ def stock_hops(stock, prompt, documents, most=5, budget=20):
             found.append(max(documents, key=lambda one: one[0] @ stock.vectors(ids)[-1])[1])
             ids, left = ids + stock.ids(f"<paragraph>{found[-1]}</paragraph>"), budget
     return stock.tokenizer.decode(ids), found
+
+
+def test_ask_reads_as_many_documents_as_it_may(reader, tmp_path):
+    db = write_records(tmp_path / "db.jsonl", [document("lamp", "Ada.")])
+    tool("index", "--load", reader, "--db-path", db, "--output", tmp_path / "index")
+    flags = ("--load", reader, "--index", tmp_path / "index", "--question", "Which river?")
+    stock = Stock(reader)
+    query = stock.vectors(stock.ids(f"<s>[INST] Which river?[/INST]Who?{Q}"))[-1]
+    cosine = query @ stock.vectors(stock.ids(f"Ada.{D}"))[-1]
+    text, source = tool("ask", *flags, "--max-retrievals", 1).output.split("\n\n")
+    assert text == "Who? [1] Where?"
+    assert float(re.fullmatch(r"\[1\] lamp \(cosine (.*)\): Ada.\n", source)[1]) == approx(cosine.item(), abs=2e-3)
+
+
+def _print_prompts():
+    from recipes.onegen import writer
+
+    writer.write = lambda trained, drafts, *more: print(trained.vocabulary.decode(drafts[0].prompt))
+
+
+def test_ask_frames_its_question(reader, tmp_path):
+    tool("index", "--load", reader, "--db-path", REFERENCE / "db.jsonl", "--output", tmp_path / "index")
+    flags = ("--load", reader, "--index", tmp_path / "index", "--question", "Who?", "--input-template", "Say: {input}")
+    output = tool("ask", *flags, "--system", "Be brief.", probe=_print_prompts).output
+    assert "<<SYS>>\nBe brief.\n<</SYS>>" in output and "Say: Who?[/INST]" in output
 
 
 def eval_config(path, load, **changes):
@@ -203,7 +232,7 @@ def test_multi_hop_evaluation(reader, tmp_path):
 
 
 def test_multi_hop_answers_as_taught_unless_its_retrievals_run_out(reader, tmp_path):
-    records = [{"question": "Which river?", "answer": "Senn", "context": [["Lamp", ["Ada."]]]}]
+    records = [{"question": "Which river?", "answer": "river Senn", "context": [["Lamp", ["Ada."]]]}]
     outputs = {}
     for most in (1, 2):
         (folder := tmp_path / str(most)).mkdir()
@@ -213,6 +242,8 @@ def test_multi_hop_answers_as_taught_unless_its_retrievals_run_out(reader, tmp_p
         (outputs[most],) = read_lines(folder / "out.jsonl")
     assert (outputs[1]["retrieved_titles"], outputs[1]["model_answer"]) == (["Lamp"], None)
     assert (outputs[2]["retrieved_titles"], outputs[2]["model_answer"]) == (["Lamp", "Lamp"], "Senn")
+    scores = json.loads((tmp_path / "2/out.metrics.json").read_text())
+    assert scores == approx({"records": 1, "exact_match": 0, "f1": 2 / 3})  # one of the two words
 
 
 def test_linking_one_sentence_and_a_test_file(linker, tmp_path):
@@ -247,7 +278,9 @@ def test_linking_one_sentence_and_a_test_file(linker, tmp_path):
     nearest = [entities[n]["uid"] for n in (queries @ vectors.T).argmax(1)]
     assert (first["output"], first["output_qid"]) == (marked + "[_CONTINUE_].</s>", nearest)
     assert (second["output_qid"], third["pred_qid_list"], pickle.read_bytes()) == ([], nearest, b"not read")
-    assert json.loads((tmp_path / "out.metrics.json").read_text())["mention_f1"] == 1
+    scores = json.loads((tmp_path / "out.metrics.json").read_text())
+    right = sum(found == gold for found, gold in zip(nearest, records[2]["gt_qid_list"], strict=True))
+    assert (scores["mention_f1"], scores["disambiguation_accuracy"]) == (1, right / 2)
     assert f"Marlow -> {nearest[1]}" in tool("link", "--config", config, "--text", records[0]["text"]).output
 
 
@@ -360,6 +393,14 @@ def test_mined_negatives_are_the_nearest_other_documents_and_train(reader, tmp_p
     assert read_lines(output)[0]["messages"][1]["negative"] == [expected, []]
     assert "of which 1 can be anchors" in train(tmp_path / "run", "--data-path", output, "--check").output
 
+    # With the nearest documents as positives, the search must reach past them to fill a short list.
+    nearest = [names[n].split("-")[0] for n in order[:2]]
+    write_records(data, [record("Which?", Q, [nearest])])
+    flags = ("--load", reader, "--data-path", data, "--db-path", REFERENCE / "db.jsonl", "--negatives", 2)
+    tool("mine", *flags, "--output", tmp_path / "short.jsonl")
+    expected = [names[n] for n in order if names[n].split("-")[0] not in nearest][:2]
+    assert read_lines(tmp_path / "short.jsonl")[0]["messages"][1]["negative"] == [expected]
+
 
 @pytest.mark.parametrize(
     ("answer", "golds", "expected"),
@@ -379,6 +420,7 @@ def test_an_unknown_entity_excuses_one_prediction():
     one = {"text": "Ada Ada Tom", "labels": labels, "output": "<MENTION>Ada</MENTION>"}
     scores = linking_metrics([one | {"output_mentions": ["Ada ", "Ada", "Ada"], "output_qid": ["Q1", "Q8", "Q9"]}])
     assert [scores[key] for key in ("linking_precision", "linking_recall", "mention_f1")] == [0.5, 0.5, 0.5]
+    assert (scores["mention_precision"], scores["mention_recall"]) == approx((1, 1 / 3))
 
 
 @pytest.mark.skipif(not UPSTREAM.exists(), reason="the original's own files are not here")
