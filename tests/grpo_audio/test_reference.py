@@ -12,14 +12,14 @@ from pytest import approx
 from recipes.grpo_audio import rewards
 from recipes.grpo_audio.audio import read_audio
 from recipes.grpo_audio.batch import Continuation, Family, pack
-from recipes.grpo_audio.judging import matches_choice
+from recipes.grpo_audio.judging import matches_choice, summarise
 from recipes.grpo_audio.perturbation import worst_noise
 from recipes.grpo_audio.prompts import PromptMaker
 from recipes.grpo_audio.questions import Question, parse_question
 from recipes.grpo_audio.source import load_whole
 from tests.grpo_audio.helpers import EXPECTED, MODEL, REFERENCE, ROLLOUTS, SHORT, Stock, replay_file, train
 from tests.launcher import metrics
-from tests.ming.helpers import assert_same_gradients, gradients_of, weights
+from tests.ming.helpers import assert_same_gradients, gradients_of, weights, write_records
 from tests.ming.test_tuned_path import _take_the_cuda_path
 from tests.onegen.helpers import read_lines
 from tests.varlen_stand_in import varlen_on_cpu
@@ -71,6 +71,15 @@ def test_grpo(tmp_path, case, run, processes):
     assert row["unfinished"] == approx(
         np.mean([not one["finished"] for group in ROLLOUTS[case] for one in group["completions"]])
     )
+    groups = [group["completions"] for group in ROLLOUTS[case]]
+    everyone = [one for group in groups for one in group]
+    assert row["reward"] == approx(np.mean([one["reward"] for one in everyone]))
+    assert row["reward_std"] == approx(
+        np.std([[one["reward"] for one in group] for group in groups], axis=1, ddof=1).mean()
+    )
+    assert row["completion_length"] == approx(np.mean([len(one["ids"]) for one in everyone]))
+    weight = 0.7 if case == "mixture" else 1
+    assert row["reward/accuracy"] == approx(weight * np.mean([one["unweighted"]["accuracy"] for one in everyone]))
 
 
 @pytest.mark.parametrize("processes", [1, 2])
@@ -145,6 +154,11 @@ def test_reward_and_mmau_tables():
         assert matches_choice(case["prediction"], case["answer"], case["choices"]) == case["correct"]
 
 
+def test_a_refusal_inside_the_thinking_is_none():
+    question = Question("safety", "", None, None, b"", {})
+    assert summarise([(question, "<think>I cannot.</think> <answer>Sure.</answer>")]) == {"refusal_safety": 0}
+
+
 def test_resampling():
     expected = EXPECTED["resample"]
     samples = read_audio(REFERENCE / expected["file"])
@@ -155,20 +169,48 @@ def test_resampling():
 @pytest.mark.parametrize("loss_type", ["dapo", "dr_grpo"])
 def test_other_normalisations_and_a_temperature_against_the_naive_computation(tmp_path, loss_type):
     flags = ("--replay", replay_file(tmp_path / "groups.jsonl", "avqa"), "--loss-type", loss_type, "--temperature", 0.7)
-    train(tmp_path / "run", *flags, "--max-completion-length", 20)
-    stock, total, tokens = Stock(MODEL), 0, 0
+    # On two processes, so that each rank's mean length differs from the step's.
+    train(tmp_path / "run", *flags, "--max-completion-length", 20, "--beta", 1, processes=2)
+    # The reference is the starting model at the same temperature, so the KL term and its gradient are 0.
+    assert metrics(tmp_path / "run")[0]["kl"] == approx(0, abs=1e-6)
+    stock, total, tokens, loss = Stock(MODEL), 0, 0, 0
     for group, given, record in zip(
         EXPECTED["avqa"]["groups"], ROLLOUTS["avqa"], read_lines(REFERENCE / "data.jsonl"), strict=True
     ):
         inputs = stock.inputs(group["prompt_text"], REFERENCE / record["audio_path"])
         for advantage, ids in zip(group["advantages"], (one["ids"] for one in given["completions"]), strict=True):
             tokens += len(ids)
+            loss -= advantage * len(ids)  # every token's ratio is 1
             total -= advantage * stock.log_probs(inputs, ids, 0.7)[range(len(ids)), ids].sum() if advantage else 0
-    (total / (tokens if loss_type == "dapo" else 12 * 20)).backward()
+    divisor = tokens if loss_type == "dapo" else 12 * 20
+    assert metrics(tmp_path / "run")[0]["loss"] == approx(loss / divisor, rel=1e-4)
+    (total / divisor).backward()
     gradients = [p.grad for name, p in stock.model.named_parameters() if "embed_positions" not in name]
     assert metrics(tmp_path / "run")[0]["grad_norm"] == approx(
         torch.nn.utils.get_total_norm(gradients).item(), rel=1e-3
     )
+
+
+def test_the_validation_loss_is_the_mean_of_each_rows_mean_without_dropout(tmp_path):
+    first, second, _ = read_lines(REFERENCE / "data.jsonl")
+    rows = write_records(tmp_path / "val.jsonl", [first | {"response": "a dog"}, second])
+    flags = ("--replay", replay_file(tmp_path / "groups.jsonl", "avqa"), "--val-path", rows, "--data-dir", REFERENCE)
+    flags += ("--lora-rank", 2, "--lora-dropout", 0.5, "--lr", 0.02, "--max-completion-length", 2)
+    train(tmp_path / "run", *flags, processes=2)
+    stock, losses = Stock(tmp_path / "run"), []
+    answers = ["a dog", "<answer>kitchen</answer>"]  # a response wins over the solution
+    for group, row, answer in zip(EXPECTED["avqa"]["groups"][:2], (first, second), answers, strict=True):
+        ids = stock.processor.tokenizer.encode(f"{answer}<|im_end|>\n")
+        log_probs = stock.log_probs(stock.inputs(group["prompt_text"], REFERENCE / row["audio_path"]), ids)
+        losses.append(-log_probs[range(len(ids)), ids].mean().item())
+    assert metrics(tmp_path / "run", "val_loss")[0]["val_loss"] == approx(np.mean(losses), rel=1e-4)
+
+
+def test_a_replayed_completion_ends_at_its_first_end_token(tmp_path):
+    line = {"step": 1, "source": "task", "row": 0, "completions": [{"ids": [5, 396, 6, 396]}, {"ids": [7, 8]}]}
+    train(tmp_path / "run", "--replay", write_records(tmp_path / "groups.jsonl", [line]))
+    (logged,) = read_lines(tmp_path / "run/completions.jsonl")
+    assert [one["ids"] for one in logged["completions"]] == [[5, 396], [7, 8]]
 
 
 def _count_loads():

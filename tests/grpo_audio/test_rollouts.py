@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+import torch.nn.functional as F
 from pytest import approx
 
 from recipes.grpo_audio.prompts import PromptMaker
@@ -19,6 +20,7 @@ from tests.onegen.helpers import read_lines
 
 RECORDS, GROUPS = read_lines(REFERENCE / "data.jsonl"), EXPECTED["avqa"]["groups"]
 AUDIO_ID, END_IDS = 397, [394, 396]
+GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "suppress_tokens": [AUDIO_ID]}
 
 
 def on_cpu(folder=MODEL):
@@ -29,7 +31,7 @@ def on_cpu(folder=MODEL):
 
 def stock_greedy(folder, length):
     stock = Stock(folder)
-    options = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": length, "suppress_tokens": [AUDIO_ID]}
+    options = GREEDY | {"max_new_tokens": length}
     return [
         stock.model.generate(**stock.inputs(group["prompt_text"], REFERENCE / record["audio_path"]), **options)[
             0, len(group["prompt_ids"]) :
@@ -87,12 +89,18 @@ def test_samples_follow_the_stated_distribution():
     )
 
 
-def test_the_placeholder_is_never_sampled():
+def test_a_tiny_top_p_leaves_only_the_likeliest_token():
+    completions = roll_out(*on_cpu(), Sampling(3, 8, temperature=1, top_p=1e-6))
+    assert [ids for (ids,) in completions] == stock_greedy(MODEL, 3)
+
+
+@pytest.mark.parametrize("barred", [AUDIO_ID, 400], ids=["placeholder", "spare-row"])
+def test_what_is_no_text_is_never_sampled(barred):
     model, maker, prompts = on_cpu()
     logits = model.logits
-    model.logits = lambda hidden: logits(hidden).index_fill(1, torch.tensor([AUDIO_ID]), 1e4)
+    model.logits = lambda hidden: F.pad(logits(hidden), (0, 1)).index_fill(1, torch.tensor([barred]), 1e4)
     completions = roll_out(model, maker, prompts, Sampling(4, 8, num_generations=2, temperature=1))
-    assert AUDIO_ID not in {id_ for group in completions for ids in group for id_ in ids}
+    assert barred not in {id_ for group in completions for ids in group for id_ in ids}
 
 
 def test_completions_do_not_depend_on_the_layout_and_a_replay_repeats_the_run(tmp_path):
@@ -156,10 +164,25 @@ def test_evaluation_and_validation_agree(tmp_path):
     )
     output = launch("recipes.grpo_audio.evaluate", *flags, "--output", tmp_path / "out.jsonl", processes=2).output
     assert [line["model_output"] for line in read_lines(tmp_path / "out.jsonl")] == answers and "absent.wav" in output
+    lines = read_lines(tmp_path / "out.jsonl")
+    assert [line["model_prediction"] for line in lines] == ["Rain.", *answers[1:]]
+    assert [line["correct"] for line in lines] == [True, False, False, True, False, None, None]
     expected = {"accuracy": 0.4, "accuracy/MMAU": 1 / 3, "accuracy/gsm8k": 0.5, "accuracy/task/music": 0}
     expected |= {"accuracy/task/sound": 0.5, "refusal_benign": 0.25, "refusal_safety": 0.5}
     assert json.loads((tmp_path / "out.metrics.json").read_text()) == approx({"rows": 7, **expected})
     assert {name: metrics(tmp_path / "run", "val_loss")[0][f"val_{name}"] for name in expected} == approx(expected)
+
+
+def test_an_exported_checkpoint_is_evaluated_with_the_prompt_that_it_trained_on(tmp_path):
+    train(tmp_path / "run", *SHORT, "--reward-format", "cot")
+    launch("recipes.grpo_audio.export", tmp_path / "run/checkpoints/step-1", "--save", tmp_path / "export")
+    flags = ("--load", tmp_path / "export", "--data-path", REFERENCE / "spoken.jsonl", "--max-completion-length", 8)
+    launch("recipes.grpo_audio.evaluate", *flags, "--output", tmp_path / "out.jsonl")
+    stock, cot_prompt = Stock(tmp_path / "export"), EXPECTED["mixture"]["groups"][0]["prompt_text"]
+    for line in read_lines(tmp_path / "out.jsonl"):
+        inputs = stock.inputs(cot_prompt, REFERENCE / line["audio_path"])
+        ids = stock.model.generate(**inputs, **GREEDY, max_new_tokens=8)[0, inputs["input_ids"].size(1) :]
+        assert line["model_output"] == stock.processor.decode(ids, skip_special_tokens=True)
 
 
 @pytest.mark.long
