@@ -32,7 +32,7 @@ from recipes.anole.source import VQGAN
 from recipes.anole.vocabulary import Vocabulary
 from recipes.anole.vqgan import Vqgan, load_vqgan, read_pixels
 from recipes.shared.media_paths import media_folders
-from recipes.shared.resumable_work import Pieces, require_new
+from recipes.shared.resumable_work import ResumableWork, require_new
 
 RECORDS_PER_PIECE = 256  # what an interruption can cost each rank
 
@@ -104,7 +104,7 @@ def main(cfg: Config, world: World) -> None:
     vqgan = load_vqgan(source, world.device, with_decoder=False)
 
     key = [records.fingerprint, source.fingerprint(f"{VQGAN}encoder."), [folder.resolve() for folder in folders]]
-    pieces = Pieces(cfg.output, key, len(records), RECORDS_PER_PIECE, world)
+    pieces = ResumableWork(cfg.output, key, len(records), RECORDS_PER_PIECE, world)
     batches = []
     for piece in pieces.mine:
         batches += [piece[start : start + cfg.batch_size] for start in range(0, len(piece), cfg.batch_size)]

@@ -27,7 +27,7 @@ from recipes.grpo_audio.rewards import answer_of
 from recipes.grpo_audio.rollouts import Sampling, roll_out
 from recipes.grpo_audio.row_files import open_records
 from recipes.grpo_audio.source import load_whole, recorded_format
-from recipes.shared.resumable_work import Pieces, require_new
+from recipes.shared.resumable_work import ResumableWork, require_new
 
 ROWS_PER_PIECE = 64  # what an interruption can cost each rank
 
@@ -100,7 +100,7 @@ def main(cfg: Config, world: World) -> None:
         [records.fingerprint for records in opened.values()],
         vars(cfg) | {"batch_size": None},  # a rerun may change the batch size
     ]
-    Pieces(cfg.output, key, len(rows), ROWS_PER_PIECE, world).write_lines("Answering", answer)
+    ResumableWork(cfg.output, key, len(rows), ROWS_PER_PIECE, world).write_lines("Answering", answer)
     world.on_main(report)
 
 

@@ -22,7 +22,7 @@ from recipes.onegen.linking import LinkingTask
 from recipes.onegen.multi_hop import MultiHopTask
 from recipes.onegen.self_rag import SelfRagFlags, SelfRagTask
 from recipes.onegen.tool_flags import ModelFlags
-from recipes.shared.resumable_work import Pieces, require_new
+from recipes.shared.resumable_work import ResumableWork, require_new
 
 Task = LinkingTask | MultiHopTask | SelfRagTask
 RECORDS_PER_PIECE = 32  # what an interruption can cost each rank
@@ -86,7 +86,7 @@ def main(cfg: Config, world: World) -> None:
     files = [file_fingerprint(path) for path in (data_path, cfg.config) if path]
     settings = vars(cfg) | {"batch_size": None}  # a rerun may change the batch size, and still resume
     key = [task.trained.fingerprint, settings, files, entities_fingerprint]
-    Pieces(output, key, len(records), RECORDS_PER_PIECE, world).write_lines("Evaluating", predict)
+    ResumableWork(output, key, len(records), RECORDS_PER_PIECE, world).write_lines("Evaluating", predict)
     world.on_main(report)
 
 

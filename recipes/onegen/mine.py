@@ -20,7 +20,7 @@ from recipes.onegen.queries import Queries, answers_of
 from recipes.onegen.rows import Row
 from recipes.onegen.search import Hit, Index, ensure_index
 from recipes.onegen.tool_flags import ModelFlags
-from recipes.shared.resumable_work import Pieces, require_new
+from recipes.shared.resumable_work import ResumableWork, require_new
 
 RECORDS_PER_PIECE = 128
 
@@ -73,7 +73,7 @@ def main(cfg: Config, world: World) -> None:
             yield record
 
     key = [trained.fingerprint, data.records.fingerprint, index.inputs, vars(query_maker.form), vars(cfg)]
-    Pieces(cfg.output, key, len(data.lengths), RECORDS_PER_PIECE, world).write_lines("Mining", mine)
+    ResumableWork(cfg.output, key, len(data.lengths), RECORDS_PER_PIECE, world).write_lines("Mining", mine)
     world.print(f"{len(data.lengths):,} records are in {cfg.output}")
 
 

@@ -17,7 +17,7 @@ from common.errors import UserError
 from recipes.onegen.documents import Documents
 from recipes.onegen.templators import parse_conversation
 from recipes.onegen.trained import TrainedModel
-from recipes.shared.resumable_work import Pieces
+from recipes.shared.resumable_work import ResumableWork
 
 FORMAT, FORMAT_VERSION = "plainloop-onegen-index", 1
 DOCUMENTS_PER_PIECE = 2048  # what an interruption can cost each rank
@@ -80,7 +80,7 @@ def ensure_index(path: Path, trained: TrainedModel, documents: Documents, world:
     if world.on_main(is_up_to_date):
         world.print(f"{path} is up to date.")
         return
-    pieces = Pieces(path, [key, trained.dtype], len(documents.uids), DOCUMENTS_PER_PIECE, world, flag)
+    pieces = ResumableWork(path, [key, trained.dtype], len(documents.uids), DOCUMENTS_PER_PIECE, world, flag)
     for piece in pieces.with_progress("Indexing"):
         vectors = trained.embed([documents.row(document) for document in piece]).half().cpu()
         pieces.save(piece, save({"vectors": vectors}))

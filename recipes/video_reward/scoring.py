@@ -16,7 +16,7 @@ from common.errors import MediaError, UserError
 from common.files import file_stamp
 from common.flags import UNSET, NeededPath, NeededText, Precision
 from recipes.shared.media_paths import find_media
-from recipes.shared.resumable_work import Pieces
+from recipes.shared.resumable_work import ResumableWork
 from recipes.shared.settings import Settings
 from recipes.video_reward.clips import Clips
 from recipes.video_reward.mindspeed import read_data_json
@@ -104,7 +104,7 @@ def write_scores(
     scorer: Scorer, clips: Sequence[Clip], folders: list[Path], key: Any, output: Path, cfg: ScoringFlags, world: World
 ) -> None:
     """Writes a line for each clip. An unreadable clip has null scores and an `error`. Every rank must call this."""
-    pieces = Pieces(output, key, len(clips), CLIPS_PER_PIECE, world)
+    pieces = ResumableWork(output, key, len(clips), CLIPS_PER_PIECE, world)
     has_overall = len(scorer.dimensions) > 1 and OVERALL not in scorer.dimensions
 
     def load(batch: range) -> tuple[dict[int, str | None], Clips]:
