@@ -6,7 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from common.checkpointing.export import TrainedWeights, changed_keys, changed_weights, copy_companions, staged
+from common.checkpointing.export import (
+    TrainedWeights,
+    changed_keys,
+    changed_weights,
+    copy_companions,
+    expect_tensors,
+    staged,
+)
 from common.data.text_files import read_json_object
 from common.distributed.world import World
 from common.errors import UserError
@@ -84,6 +91,7 @@ def export_anole(
 ) -> None:
     """Writes the trained model in the hub layout, with the VQGAN's decoder. `model` itself needs no weights."""
     with staged(folder) as staging:
+        expect_tensors(source.hub_tensors)
         places = write_hub(source, staging, left_empty=changed_keys(model, layout))
         record_row_format(staging, row_format)
         for name, whole in changed_weights(model, trained, source, layout, staging):

@@ -15,6 +15,7 @@ from numpy.random import RandomState
 from torch import Tensor
 
 from common.checkpointing import Run
+from common.data.faults import failing_together
 from common.data.order import count_steps, make_order
 from common.data.packing import plan_passes
 from common.data.workers import in_workers
@@ -75,9 +76,7 @@ def load_bundles(
             bundles.append(_collate_bundle(data, groups, (cfg.seed, step, number), cfg, world))
         return step, bundles
 
-    for loaded in in_workers(load, steps, cfg.num_workers, pin_memory=world.device.type != "cpu"):
-        world.barrier()  # a rank with a slow disk is waited for on the host, where nothing times out
-        yield loaded
+    return failing_together(in_workers(load, steps, cfg.num_workers, pin_memory=world.device.type != "cpu"), world)
 
 
 def training_bundles(data: Queries, run: Run, cfg: DataFlags) -> Iterator[tuple[int, list[Bundle]]]:

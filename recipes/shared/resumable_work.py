@@ -55,6 +55,7 @@ class ResumableWork:
 
         def join_on_main() -> None:
             write((self._file(piece).read_bytes() for piece in self._all), self.scratch / "joined")
+            (self.scratch / "joined").chmod(self.scratch.stat().st_mode & 0o666)  # safetensors makes its files private
             flush_to_disk(self.scratch / "joined")
             (self.scratch / "joined").replace(self.output)
             self.discard()
