@@ -34,7 +34,7 @@ def held_out_result(recipe: str, seed: int, scratch: Path) -> float:
     if made.exists():  # making the model and the data again would only take time
         made.rename(run / "demo")
     flags = ["--demo", "--save", run, "--seed", seed, "--num-workers", 0, "--eval-every", 10**6]
-    command = [sys.executable, script, *map(str, flags)]
+    command = [sys.executable, str(script), *map(str, flags)]
     subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=subprocess.DEVNULL, check=True)
     result = read_json_object(run / "demo.json")["after"]
     (run / "demo").rename(made)

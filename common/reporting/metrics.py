@@ -118,7 +118,7 @@ class Metrics:
             self.recorded_fallbacks = len(fallbacks.taken)
 
     def _show(self, step: int, numbers: Mapping[str, float]) -> None:
-        formats = {}
+        formats: dict[str, str] = {}
         for ending, spec in CONSOLE_FORMATS.items():
             formats |= {key: spec for key in numbers if key.endswith(ending)}
         formats |= {key: ".4f" for key in numbers if key.startswith("val_")}

@@ -74,5 +74,5 @@ def attention_pairs(config: Any, images: TowerInputs) -> int:
         return int(boundaries.diff().long().square().sum())
 
     full_blocks = len(getattr(config, "fullatt_block_indexes", range(config.depth)))
-    windows = images.get("cu_window_seqlens", images["cu_seqlens"])
+    windows = images["cu_window_seqlens" if "cu_window_seqlens" in images else "cu_seqlens"]
     return full_blocks * pairs_within(images["cu_seqlens"]) + (config.depth - full_blocks) * pairs_within(windows)
