@@ -125,20 +125,27 @@ def _draw(generator: random.Random, folder: Path, name: str) -> tuple[str, list[
     colour = generator.choice(list(COLOURS))
     shape = generator.choice(SHAPES)
     corner = generator.choice(CORNERS)
-    x = SIDE * (3 if "right" in corner else 1) / 4 + generator.uniform(-2, 2)
-    y = SIDE * (3 if "bottom" in corner else 1) / 4 + generator.uniform(-2, 2)
-    r = generator.uniform(9, 12)
+    x = SIDE * (3 if "right" in corner else 1) / 4 + generator.uniform(-1, 1)
+    y = SIDE * (3 if "bottom" in corner else 1) / 4 + generator.uniform(-1, 1)
+    r = generator.uniform(9, 11)
     ink = tuple(channel + generator.randint(-15, 15) for channel in COLOURS[colour])
     image = Image.new("RGB", (SIDE, SIDE), tuple(generator.randint(0, 40) for _ in range(3)))
     draw = ImageDraw.Draw(image)
+    # A white rim looks the same in every colour. Without it, the tiny tower learns the shapes only on some seeds.
+    _paint(draw, shape, x, y, r, "white", margin=2)
+    _paint(draw, shape, x, y, r, ink, margin=0)
+    image.save(folder / "images" / f"{name}.png")
+    return f"images/{name}.png", list(zip(QUESTIONS, (colour, shape, corner), strict=True))
+
+
+def _paint(draw: ImageDraw.ImageDraw, shape: str, x: float, y: float, radius: float, ink: Any, margin: int) -> None:
+    r = radius + margin
     if shape == "square":
         draw.rectangle((x - r, y - r, x + r, y + r), fill=ink)
     elif shape == "ring":
-        draw.ellipse((x - r, y - r, x + r, y + r), outline=ink, width=4)
+        draw.ellipse((x - r, y - r, x + r, y + r), outline=ink, width=4 + 2 * margin)
     elif shape == "triangle":
-        draw.polygon([(x, y - r), (x + r, y + r), (x - r, y + r)], fill=ink)
+        draw.polygon([(x, y - r - margin), (x + r + margin, y + r), (x - r - margin, y + r)], fill=ink)
     else:
-        draw.line((x - r, y, x + r, y), fill=ink, width=5)
-        draw.line((x, y - r, x, y + r), fill=ink, width=5)
-    image.save(folder / "images" / f"{name}.png")
-    return f"images/{name}.png", list(zip(QUESTIONS, (colour, shape, corner), strict=True))
+        draw.line((x - r, y, x + r, y), fill=ink, width=5 + 2 * margin)
+        draw.line((x, y - r, x, y + r), fill=ink, width=5 + 2 * margin)
