@@ -174,7 +174,7 @@ def forward_backward(model: OneGen, bundle: Bundle, targets: int, anchors: int, 
     The retrieval loss needs all of a group's vectors at once. Where a group takes several passes, all but the first
     are run ahead without a graph, and then again to backpropagate their vectors' gradients.
     """
-    first, *others = to_device(bundle.micro_batches, world.device)
+    first, *others = [to_device(batch, world.device) for batch in bundle.micro_batches]
     vectors, sums = vectors_of(model, others, bundle, world), torch.zeros(2, device=world.device)
     for batch in (first, *others):
         log_probs, own_vectors = model(batch)  # (targets,), (markers, width)
@@ -205,7 +205,8 @@ def validation_scores(model: OneGen, data: Queries, cfg: Config, world: World) -
     sums, targets, anchors = torch.zeros(2, device=world.device), 0, 0
     for bundle in validation_bundles(data, cfg, world):
         vectors = torch.zeros(bundle.slots, model.width, device=world.device)
-        for batch in to_device(bundle.micro_batches, world.device):
+        for batch in bundle.micro_batches:
+            batch = to_device(batch, world.device)
             log_probs, own_vectors = model(batch)
             vectors.index_copy_(0, batch.slots, own_vectors)
             sums[0] -= log_probs.sum()

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 import tyro
 
@@ -113,9 +113,9 @@ def _take_switches(args: Sequence[str], switches: Mapping[str, str]) -> tuple[li
 def format_help(cls: Any, description: str, switches: set[str], aliases: Mapping[str, str]) -> str:
     """tyro makes a section of each nested dataclass, so the flags under each heading are handed to it as one."""
     headings, texts = _read_headings_and_help(cls)
-    sections = defaultdict(list)
+    sections, types = defaultdict(list), get_type_hints(cls, include_extras=True)
     for field in dataclasses.fields(cls):
-        described = _describe_to_tyro(field, texts.get(field.name, ""), field.name in switches, aliases)
+        described = _describe_to_tyro(field, types[field.name], texts.get(field.name, ""), switches, aliases)
         sections[headings.get(field.name, "This command's")].append(described)
 
     common_headings = _read_headings_and_help(CommonFlags)[0].values()
@@ -160,11 +160,13 @@ def _declarations_in(source: str) -> Iterator[tuple[str, str, str]]:
                 yield ast.unparse(node.target), (headings_above or [""])[-1], " ".join(str(text).split())
 
 
-def _describe_to_tyro(field: dataclasses.Field, text: str, is_switch: bool, aliases: Mapping[str, str]) -> Any:
+def _describe_to_tyro(
+    field: dataclasses.Field, kind: Any, text: str, switches: set[str], aliases: Mapping[str, str]
+) -> Any:
     """A field for `make_dataclass`."""
     text += "".join(f" Also --{theirs}." for theirs, ours in aliases.items() if ours == field.name)
-    kind, default = field.type, field.default
-    if is_switch and default is not True:  # `_take_switches` reads these, whatever their type tells tyro
+    default = field.default
+    if field.name in switches and default is not True:  # `_take_switches` reads these, whatever their type tells tyro
         kind, default = bool, False
     is_required = default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
     is_empty = default is False or default in (None, (), dataclasses.MISSING)

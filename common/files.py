@@ -8,6 +8,7 @@ import os
 import uuid
 import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,12 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def share_like_its_folder(path: Path) -> None:
+    """safetensors makes its files private, whatever the umask."""
+    with suppress(OSError):  # some network file systems have no modes to change
+        path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -37,6 +37,7 @@ from common.distributed.tuning import tune_blocks, tuned_modules
 from common.distributed.world import World, join_world
 from common.flags import CommonFlags
 from common.pretrained.lora import initialise_lora
+from common.pretrained.model_files import forget_opened
 from common.pretrained.model_folder import Weights
 from common.pretrained.weights import Layout, load_weights, match_layout
 from common.reporting import memory
@@ -72,6 +73,7 @@ class StartingModel(ABC):
     def __init__(self, cfg: CommonFlags, world: World) -> None:
         self.cfg: Any = cfg
         self.world = world
+        forget_opened()
 
     @abstractmethod
     def fingerprints(self) -> dict[str, str]:

@@ -20,7 +20,7 @@ from common.checkpointing.run_folder import is_run_folder
 from common.distributed.sharding import reshard
 from common.distributed.world import World
 from common.errors import UserError, list_problems
-from common.files import flush_to_disk, make_folder
+from common.files import flush_to_disk, make_folder, share_like_its_folder
 from common.pretrained.export_record import write_record
 from common.pretrained.lora import is_lora_weight, lora_update, save_adapter
 from common.pretrained.model_files import require_unchanged_files
@@ -165,7 +165,7 @@ def staged(folder: Path) -> Iterator[Path]:
         require_unchanged_files()  # also after an error, of which this would be the cause
     check_export(staging, _expected_shapes, _trained_keys)
     for path in files_under(staging):
-        path.chmod(staging.stat().st_mode & 0o666)  # safetensors makes its files private, whatever the umask
+        share_like_its_folder(path)
         flush_to_disk(path)
     (folder / "config.json").unlink(missing_ok=True)
     for entry in sorted(staging.iterdir(), key=lambda entry: entry.name == "config.json"):

@@ -51,18 +51,25 @@ def list_export(folder: Path) -> dict[str, int | None]:
     }
 
 
-def missing_from_export(folder: Path, listed: Mapping[str, int | None]) -> str | None:
-    """What a finished run's model has lost, if anything. `listed` is empty for a run of format version 1."""
+def missing_from_export(folder: Path, listed: Mapping[str, int | None] | None) -> str | None:
+    """What a finished run's model has lost, if anything. A run of format version 1 has listed no files."""
+    if listed is None:  # an edited script may have exported in a format of its own, and so have neither
+        has_hub_layout = (folder / "config.json").exists() or any(folder.glob("model*.safetensors"))
+        return _why_unloadable(folder) if has_hub_layout else None
     if missing := [name for name in listed if not (folder / name).is_file()]:
         return f"{folder / missing[0]} is missing."
-    try:
-        ModelFolder(folder).tensors  # noqa: B018  # checks each file's header and length
-    except UserError:
-        return f"the model in {folder} is incomplete."
     for name, checksum in listed.items():
         if checksum is not None and file_checksum(folder / name) != checksum:
             raise UserError(
                 f"{folder / name} is damaged, or was changed after the run had finished. "
                 "Delete it, and the same command exports the model again."
             )
+    return None
+
+
+def _why_unloadable(folder: Path) -> str | None:
+    try:
+        ModelFolder(folder).tensors  # noqa: B018  # checks each file's header and length
+    except UserError:
+        return f"the model in {folder} lacks its config.json or a whole weight file."
     return None

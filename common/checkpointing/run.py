@@ -39,7 +39,7 @@ from common.distributed.stopping import Interruption
 from common.distributed.world import World
 from common.errors import MediaError, UserError
 from common.flags import CommonFlags
-from common.pretrained.model_files import guard_opened_files, stop_guarding
+from common.pretrained.model_files import guard_opened_files, only_the_base_weights, stop_guarding
 
 Flags = TypeVar("Flags", bound=CommonFlags)
 
@@ -180,13 +180,17 @@ def open_run(cfg: CommonFlags, world: World, data: Samples, fingerprints: Mappin
     record = world.on_main(lambda: describe_run(cfg, fingerprints))
     world.on_main(lambda: lock_folder(cfg.save))
     free_flags = cfg.flags_allowed_to_change_on_resume | cfg.leave_results_alone
-    if world.on_main(lambda: has_finished(cfg.save, record, free_flags, flag_defaults(cfg)) and _has_export(cfg.save)):
+    was_finished = world.on_main(lambda: has_finished(cfg.save, record, free_flags, flag_defaults(cfg)))
+    missing = world.on_main(lambda: _missing_from_export(cfg.save)) if was_finished else None
+    if was_finished and not missing:
         world.print(f"The run in {cfg.save} has already finished. Nothing was changed.")
         return None
     require_shared(cfg.save, world)
 
     start = newest_verified(cfg.save / "checkpoints", world) or _branch_point(cfg, fingerprints, world)
     earlier_files = start.state["run"].get("model_files", {}) if start else {}
+    if start and start.path.parent != cfg.save / "checkpoints":
+        earlier_files = only_the_base_weights(earlier_files)
     record["model_files"] = guard_opened_files(earlier_files, cfg.save, world)
     position = (0, 0)
     if start is not None:
@@ -199,6 +203,12 @@ def open_run(cfg: CommonFlags, world: World, data: Samples, fingerprints: Mappin
             world.print("The data is not the checkpoint's, so it is read from its beginning.")
     order = make_order(cfg, len(data.lengths), position)
     total_steps = count_steps(cfg, order)
+    if missing and position[0] != total_steps:  # training again could take days, and would replace what is left
+        raise UserError(
+            f"{missing} The run's last step has no checkpoint to export again. Restore the model, or give a new --save."
+        )
+    if missing:
+        world.print(f"warning: {missing} The model is exported again.")
     if total_steps < position[0]:
         raise UserError(
             f"the checkpoint is at step {position[0]}, past --train-iters, which counts from the run's start."
@@ -217,16 +227,8 @@ def open_run(cfg: CommonFlags, world: World, data: Samples, fingerprints: Mappin
     return run
 
 
-def _has_export(folder: Path) -> bool:
-    """Of a finished run. If not, the job goes on from the last checkpoint, and so exports again."""
-    if (missing := missing_from_export(folder, read_run_record(folder).get("export", {}))) is None:
-        return True
-    if not any(folder.glob("checkpoints/step-*")):
-        raise UserError(
-            f"{missing} The run has no checkpoint to export again. Restore the model, or give a new --save."
-        )
-    print(f"warning: {missing} The model is exported again.", flush=True)
-    return False
+def _missing_from_export(folder: Path) -> str | None:
+    return missing_from_export(folder, read_run_record(folder).get("export"))
 
 
 def _still_unreadable(data: Samples, earlier: Iterable[str]) -> dict[int, str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from common.data.faults import BadSamples, failing_together
 from common.data.order import SampleOrder
@@ -78,8 +78,14 @@ def validation_batches(data: Packable[Batch], cfg: CommonFlags, world: World) ->
 
 
 def to_device(value: Tensors, device: torch.device) -> Tensors:
-    """Move every tensor in a batch, without waiting for the copies."""
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), value)
+    """Move the tensors in named tuples and dicts, without waiting for the copies. Lists stay on the host."""
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, dict):  # a subclass, which pytree does not look into
+            return to_device(dict(leaf), device)
+        return leaf.to(device, non_blocking=True) if isinstance(leaf, torch.Tensor) else leaf
+
+    return tree_map(move, value, is_leaf=lambda node: type(node) in (list, tuple))
 
 
 def _share(problems: dict[int, str], data: Samples, world: World) -> None:

@@ -16,11 +16,21 @@ FileStates = dict[str, dict[str, Any]]  # by absolute path: the file's `stamp` a
 
 _opened: dict[str, list[int] | None] = {}  # each file's stamp when this process opened it
 _guarded: FileStates = {}  # those of the run under way
+_guarded_once_opened: FileStates = {}  # in an export tool, which needs only some of a run's files
 
 
 def note_opened(paths: Iterable[Path]) -> None:
     for path in paths:
-        _opened[str(path.absolute())] = _stamp(str(path))
+        name = str(path.absolute())
+        _opened[name] = _stamp(name)
+        if name in _guarded_once_opened:
+            _guarded[name] = _guarded_once_opened.pop(name)
+
+
+def forget_opened() -> None:
+    """A program may have opened other models before the one that it is going to train."""
+    _opened.clear()
+    stop_guarding()
 
 
 def guard_opened_files(earlier: Mapping[str, Any], run_folder: Path, world: World) -> FileStates:
@@ -29,6 +39,7 @@ def guard_opened_files(earlier: Mapping[str, Any], run_folder: Path, world: Worl
     A file is read only if its stamp is not the earlier one, so a resume usually reads none.
     """
     stamps = world.on_main(lambda: _take_opened(run_folder))
+    earlier = _following_a_move(earlier, list(stamps))
     unknown = [path for path, stamp in stamps.items() if earlier.get(path, {}).get("stamp") != stamp]
     checksums = {path: state["crc32"] for path, state in earlier.items()}
     # A node may have a download of its own, under another path. Rank 0 reads what the others cannot see.
@@ -54,7 +65,9 @@ def _take_opened(run_folder: Path) -> dict[str, list[int]]:
     """The stamps, without the run's own export and without files that have gone, such as a demo's drafts."""
     stamps = {}
     for path, stamp_when_opened in _opened.items():
-        if Path(path).parent == run_folder.absolute() or (stamp := _stamp(path)) is None:
+        is_own = Path(path).is_relative_to(run_folder.absolute())
+        is_demos = Path(path).is_relative_to(run_folder.absolute() / "demo")
+        if (is_own and not is_demos) or (stamp := _stamp(path)) is None:
             continue
         if stamp != stamp_when_opened:
             raise OutsideFailure(f"{path} changed while the job was starting. Run the same command again.")
@@ -63,14 +76,39 @@ def _take_opened(run_folder: Path) -> dict[str, list[int]]:
     return stamps
 
 
+def _following_a_move(earlier: Mapping[str, Any], paths: list[str]) -> dict[str, Any]:
+    """The earlier states under today's paths, if --load now names the same files in another place."""
+    was, now = _in_first_folder(list(earlier)), _in_first_folder(paths)
+    if set(filter(_is_weight_file, was)) != set(filter(_is_weight_file, now)):
+        return dict(earlier)  # another layout or other shards, which only the model's fingerprint can compare
+    return dict(earlier) | {now[name]: earlier[path] for name, path in was.items() if _is_weight_file(name)}
+
+
+def _in_first_folder(paths: list[str]) -> dict[str, str]:
+    """By file name. A recipe opens --load before any other model or processor."""
+    return {Path(path).name: path for path in paths if Path(path).parent == Path(paths[0]).parent}
+
+
+def only_the_base_weights(states: Mapping[str, Any]) -> dict[str, Any]:
+    """What a branch must keep. It may have another processor or reference model."""
+    base = _in_first_folder(list(states))
+    return {path: states[path] for name, path in base.items() if _is_weight_file(name)}
+
+
+def _is_weight_file(name: str) -> bool:
+    return name.endswith((".safetensors", ".bin", ".pth", ".pt", ".ckpt"))
+
+
 def stop_guarding() -> None:
     _guarded.clear()
+    _guarded_once_opened.clear()
 
 
 def guard_recorded_files(earlier: Mapping[str, Any]) -> None:
-    """For a tool in one process: the files that it has opened must be as a run recorded them."""
+    """For a tool in one process: the files that it opens must be as a run recorded them."""
     stop_guarding()
-    _guarded.update({path: dict(state) for path, state in earlier.items() if path in _opened})
+    for path, state in _following_a_move(earlier, list(_opened)).items():
+        (_guarded if path in _opened else _guarded_once_opened)[path] = dict(state)
     require_unchanged_files()
 
 

@@ -11,7 +11,7 @@ from common.checkpointing.export import TrainedWeights, copy_companions, staged,
 from common.errors import UserError
 from common.files import write_json
 from common.pretrained.export_record import write_record
-from common.pretrained.model_folder import INDEX, ModelFolder
+from common.pretrained.model_folder import INDEX, ModelFolder, processor_files
 from common.pretrained.new_tokens import ResizedTables
 from common.pretrained.vocabulary import Vocabulary
 from common.pretrained.weights import Layout
@@ -32,6 +32,7 @@ class Source:
         for token, description in new_tokens.items():
             if not (token and description):
                 raise UserError(f"the special token {token!r} needs a name and a description.")
+        processor_files(tokenizer)  # a run then checks that they do not change
         self.sizes = read_sizes(self.folder)
         self.vocabulary = vocabulary = Vocabulary(tokenizer, list(new_tokens), add_prefix_space=add_prefix_space)
         self.descriptions = {vocabulary.id_of(token): vocabulary.fill(["", text]) for token, text in new_tokens.items()}

@@ -9,7 +9,7 @@ from common.checkpointing.lock import lock_folder, require_shared
 from common.distributed.progress import progress
 from common.distributed.world import World
 from common.errors import UserError
-from common.files import as_json_lines, digest, flush_to_disk, write_bytes
+from common.files import as_json_lines, digest, flush_to_disk, share_like_its_folder, write_bytes
 
 OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".parquet")
 
@@ -55,7 +55,7 @@ class ResumableWork:
 
         def join_on_main() -> None:
             write((self._file(piece).read_bytes() for piece in self._all), self.scratch / "joined")
-            (self.scratch / "joined").chmod(self.scratch.stat().st_mode & 0o666)  # safetensors makes its files private
+            share_like_its_folder(self.scratch / "joined")
             flush_to_disk(self.scratch / "joined")
             (self.scratch / "joined").replace(self.output)
             self.discard()

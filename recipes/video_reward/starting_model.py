@@ -23,13 +23,15 @@ class StartingRewardModel(StartingModel):
     model: RewardModel
 
     def __init__(self, cfg: RewardFlags, pairs: CachedPairFile, world: World) -> None:
+        super().__init__(cfg, world)
+
         def find(name: str, flag: str) -> Path:
             return find_folder_once(name, world, flag)
 
         checkpoint = open_starting_point(cfg.load, cfg.base_model, cfg.checkpoint_step, find)
         dimensions = () if cfg.eval_dim else pairs.dimensions()
         self.source = Source(checkpoint, resolve(vars(cfg), checkpoint.settings, dimensions))
-        super().__init__(cfg.settled(self.source.settings, checkpoint.lora), world)
+        self.cfg = cfg.settled(self.source.settings, checkpoint.lora)
         self.weights = self.source.weights
         self.model = RewardModel(self.source)
         self.model.choose_what_trains(vars(self.cfg))

@@ -59,9 +59,25 @@ def test_one_changed_bit_is_found_by_a_resume_and_by_the_export_tool(tmp_path):
     )
     export = (job.export_tool, run / "checkpoints/step-2", "--save", tmp_path / "export")
     assert f"{path}, a file of the starting model, has changed" in launch(*export, check=False).error
+    moved = shutil.copytree(job.model, tmp_path / "moved")
+    assert "changed since the run began" in job.run(run, "--load", moved, check=False).error
+    assert "has changed" in launch(*export, "--load", moved, check=False).error
+    branch = job.run(tmp_path / "branch", "--resume-from", run / "checkpoints/step-2", check=False)
+    assert "changed since the run began" in branch.error
     _change_one_number(path)  # back, so only the file's stamp differs
     launch(*export)
     assert "Resuming after step 2" in job.run(run, "--stop-after", 3, processes=2).output
+
+
+def test_an_edited_processor_is_not_exported_but_may_be_branched_with(tmp_path):
+    job, checkpoint = CASES["ming"](tmp_path), tmp_path / "run/checkpoints/step-1"
+    processor = shutil.copytree(job.model, tmp_path / "processor")
+    job.run(tmp_path / "run", "--processor-path", processor, "--stop-after", 1)
+    for settings in (processor / "preprocessor_config.json", job.model / "preprocessor_config.json"):
+        settings.write_text(settings.read_text() + "\n")
+        error = launch(job.export_tool, checkpoint, "--save", tmp_path / "export", check=False).error
+        assert f"{settings}, a file of the starting model, has changed" in error
+    job.run(tmp_path / "branch", "--processor-path", processor, "--resume-from", checkpoint, "--stop-after", 2)
 
 
 def test_a_base_model_that_moves_away_is_named(tmp_path):

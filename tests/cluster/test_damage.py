@@ -10,8 +10,10 @@ from functools import partial
 import pytest
 import torch
 
+from common.checkpointing.export_check import missing_from_export
 from tests.cases import CASES
 from tests.cluster.helpers import assert_identical, assert_same_run, checkpoint_steps
+from tests.cluster.test_resume import _dictate_validation
 from tests.launcher import launch
 from tests.ming.helpers import weights
 from tests.released.test_releases import HERE, unpack
@@ -94,10 +96,26 @@ def test_a_missing_export_is_written_again_and_a_damaged_one_is_named(job, unint
 
 @pytest.mark.any_recipe
 def test_a_missing_export_without_a_checkpoint_is_an_error(job, tmp_path):
-    job.run(tmp_path, "--train-iters", 1, "--save-only-model")
+    flags = ("--train-iters", 2, "--save-only-model", "--val-path", job.data, "--keep-best", "val_loss")
+    job.run(tmp_path, *flags, "--eval-every", 1, probe=partial(_dictate_validation, [1, 2]))
     (tmp_path / "tokenizer.json").unlink()
-    assert "no checkpoint to export again" in job.run(tmp_path, "--train-iters", 1, check=False).error
-    assert checkpoint_steps(tmp_path) == []
+    assert "no checkpoint to export again" in job.run(tmp_path, *flags, check=False).error
+    assert checkpoint_steps(tmp_path) == [1]
+
+
+def test_a_script_with_its_own_export_format_stays_finished(tmp_path):
+    job = CASES["anole"](tmp_path)
+    mine = edited(tmp_path, job.script, "start.export(run)", "(run.folder / 'weights.pt').touch()")
+    flags = job.flags(tmp_path / "run", "--train-iters", 1, "--save-only-model")
+    launch(mine, *flags)
+    assert "already finished" in launch(mine, *flags).output
+
+
+def test_a_released_run_that_has_lost_its_weights_says_so(tmp_path):
+    unpack(HERE / "d7ed3e8/onegen.tar.xz", tmp_path)
+    assert missing_from_export(tmp_path / "finished", listed=None) is None
+    (tmp_path / "finished/model.safetensors").unlink()
+    assert "lacks its config.json or a whole weight file" in missing_from_export(tmp_path / "finished", listed=None)
 
 
 def _refuse_large_files():

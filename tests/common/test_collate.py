@@ -1,6 +1,8 @@
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common.data import to_device
 from common.data.collate import TokenRow, attention_arguments, pack_rows
 
 TOKENS = st.lists(st.tuples(st.integers(0, 5), st.booleans()), min_size=1, max_size=8)
@@ -32,3 +34,14 @@ def test_a_filler_has_no_rows_targets_or_placeholders():
     assert packed.input_ids.tolist() == [7, 7] and packed.lengths == []
     assert len(packed.target_ids) == len(packed.positions_of_token(7)) == 0
     assert attention_arguments(packed.boundaries, packed.lengths)["max_length_q"] == 2
+
+
+def test_tensors_in_named_tuples_and_dicts_move_and_those_in_lists_stay():
+    class Inputs(dict):
+        pass
+
+    batch = TokenRow(
+        ids={"inner": Inputs(pixels=torch.ones(1))}, is_target=[torch.ones(1)], first_position=torch.ones(1)
+    )
+    moved = to_device(batch, torch.device("meta"))
+    assert moved.ids["inner"]["pixels"].is_meta and moved.first_position.is_meta and moved.is_target[0].is_cpu

@@ -1,3 +1,4 @@
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -79,3 +80,13 @@ def test_the_flags_that_may_change_go_by_both_names(name):
     mine = type("Mine", (Config,), {name: frozenset({"gamma"})})
     assert mine.flags_allowed_to_change_on_resume == mine.leave_results_alone == {"gamma"}
     assert "processor_path" in Config.leave_results_alone
+
+
+def test_help_takes_annotations_that_are_text(capsys):
+    @dataclass
+    class Mine(Config):
+        extra: "Path | None" = None
+
+    with pytest.raises(SystemExit, match="0"):
+        parse_flags(Mine, args=["--help"])
+    assert "--extra PATH" in capsys.readouterr().out
