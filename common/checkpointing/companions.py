@@ -6,21 +6,41 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from common.checkpointing.run_folder import RUN_FILES, is_run_folder
-from common.pretrained.hub import OTHER_WEIGHT_FORMATS
 from common.pretrained.model_folder import PROCESSOR_FILES, processor_files
+from common.pretrained.weight_copies import loaded_files, second_copies
+
+LEFT_OUT = [
+    ".*",
+    "adapter",  # an earlier run's adapter is merged into its weights
+    *RUN_FILES,  # whoever wrote them, they would replace this run's own
+    *PROCESSOR_FILES,  # they come from the processor's folder, which may be another
+]
 
 
 def copy_companions(model: Path, weight_files: Container[Path], processor: Path, staging: Path) -> None:
-    """Everything that belongs to the model but its weight files."""
-    left_out = [".*", "adapter", *OTHER_WEIGHT_FORMATS, *PROCESSOR_FILES]  # an earlier run's adapter is merged
-    left_out += RUN_FILES  # whoever wrote them, they would replace this run's own
-    for entry in model.iterdir():
-        if entry not in weight_files and not any(fnmatch(entry.name, pattern) for pattern in left_out):
-            for path in files_under(entry):
-                (staging / path.relative_to(model)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, staging / path.relative_to(model))
+    """Everything that belongs to the model but its weight files and second copies of them."""
+    for path in companions(model):
+        if path not in weight_files:
+            target = staging / path.relative_to(model)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target)
     for path in processor_files(processor):
         shutil.copyfile(path, staging / path.name)
+
+
+def companions(model: Path) -> list[Path]:
+    """The model's settings and its other components, without the processor's files."""
+    entries = [entry for entry in model.iterdir() if not any(fnmatch(entry.name, pattern) for pattern in LEFT_OUT)]
+    files = [path for entry in entries for path in files_under(entry)]
+    sizes = {path.relative_to(model).as_posix(): path.stat().st_size for path in files}
+    weights = {*loaded_files(model, sizes), *second_copies(model, sizes)}
+    return [model / name for name in sizes if name not in weights]
+
+
+def companion_bytes(model: Path) -> int:
+    if not (model / "config.json").exists():  # nothing is copied from an original's own layout
+        return 0
+    return sum(path.stat().st_size for path in (*companions(model), *processor_files(model)))
 
 
 def files_under(path: Path) -> Iterator[Path]:

@@ -9,11 +9,13 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from common.checkpointing.checkpoint_folder import survey
+from common.checkpointing.companions import companion_bytes
 from common.checkpointing.export import STAGING
 from common.checkpointing.run import Run
 from common.distributed.sharding import local_rows
 from common.distributed.world import World
 from common.errors import UserError
+from common.pretrained.lora import is_lora_weight
 from common.pretrained.model_folder import Weights
 
 CHECKPOINT_BYTES_PER_WEIGHT = 12  # float32, with two moments
@@ -25,7 +27,7 @@ def check_disk(run: Run, model: nn.Module, source: Weights) -> None:
     cfg, world = run.cfg, run.world
     checkpoint = CHECKPOINT_BYTES_PER_WEIGHT * sum(p.numel() for p in model.parameters() if p.requires_grad)
     will_export = (cfg.stop_after or math.inf) >= run.total_steps
-    export = source.nbytes if will_export else 0
+    export = world.on_main(lambda: export_bytes(model, source)) if will_export else 0
 
     def measure() -> tuple[int, list[int]]:
         shutil.rmtree(run.folder / STAGING, ignore_errors=True)  # of an export that was cut short
@@ -46,6 +48,13 @@ def check_disk(run: Run, model: nn.Module, source: Weights) -> None:
     most = kept * checkpoint + max(checkpoint, export)  # an old checkpoint goes only after the new one is whole
     if free + sum(held) < most:
         world.print(f"warning: {sizes} A long run will need {most / GIB:.3g}; see --keep-last.")
+
+
+def export_bytes(model: nn.Module, source: Weights) -> int:
+    """The weights, the files that are copied beside them, and after LoRA the adapter with all that trained."""
+    trained = {name: p.numel() for name, p in model.named_parameters() if p.requires_grad}
+    adapter = 4 * sum(trained.values()) if any(map(is_lora_weight, trained)) else 0  # float32
+    return source.nbytes + companion_bytes(source.path) + adapter
 
 
 def can_save_in_background(

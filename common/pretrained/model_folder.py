@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,7 @@ from common.errors import UserError
 from common.files import write_json
 from common.pretrained.model_files import note_opened
 
+SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 TOKENIZER_FILES = [
@@ -79,14 +81,23 @@ class ModelFolder:
     @cached_property
     def shards(self) -> list[Path]:
         """The model's weight files. Other safetensors files in the folder are not among them."""
-        if (self.path / "model.safetensors").is_file():  # transformers, too, prefers it to an index
-            return [self.path / "model.safetensors"]
+        if (self.path / SINGLE_FILE).is_file():  # transformers, too, prefers it to an index
+            return [self.path / SINGLE_FILE]
         if not (self.path / INDEX).is_file():
-            raise UserError(f"{self.path} has neither model.safetensors nor {INDEX}.")
-        names = sorted(set(read_json_object(self.path / INDEX).get("weight_map", {}).values()))
-        if not names or any(Path(name).name != name for name in names):
-            raise UserError(f"{self.path / INDEX}: weight_map must name files that lie beside it.")
-        return [self.path / name for name in names]
+            raise UserError(f"{self.path} has neither {SINGLE_FILE} nor {INDEX}. {self._how_to_get_weights()}")
+        return [self.path / name for name in indexed_shards(self.path)]
+
+    def _how_to_get_weights(self) -> str:
+        name, advice = str(self.path), ""
+        if cached := re.search(r"/models--([^/]+)--([^/]+)/snapshots/\w+$", self.path.as_posix()):
+            name = f"{cached[1]}/{cached[2]}"  # its .bin files were not downloaded
+            advice = "If it is only partly cached, run --check on a node that has a network and shares HF_HOME. "
+        model_class = (self.config.get("architectures") or ["AutoModelForCausalLM"])[0]
+        convert = f".from_pretrained({name!r}).save_pretrained('converted')"
+        return (
+            f"{advice}If its weights are in pytorch_model*.bin, convert them once, and give the folder `converted`:\n"
+            f'  python -c "import transformers as t; t.{model_class}{convert}; t.AutoProcessor{convert}"'
+        )
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
@@ -116,6 +127,13 @@ class ModelFolder:
                 file.seek(middle)
                 digest.update(f"{key} {stored.shape}".encode() + file.read(min(4096, stored.end - middle)))
         return digest.hexdigest()
+
+
+def indexed_shards(folder: Path) -> list[str]:
+    names = sorted(set(read_json_object(folder / INDEX).get("weight_map", {}).values()))
+    if not names or any(Path(name).name != name for name in names):
+        raise UserError(f"{folder / INDEX}: weight_map must name files that lie beside it.")
+    return names
 
 
 def processor_files(folder: Path) -> list[Path]:
@@ -151,7 +169,7 @@ def create_shards(
             header[key] = {"dtype": specs[key].dtype, "shape": specs[key].shape, "data_offsets": [start, end]}
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
-        path = folder / (f"model-{number:05}-of-{len(groups):05}.safetensors" if groups[1:] else "model.safetensors")
+        path = folder / (f"model-{number:05}-of-{len(groups):05}.safetensors" if groups[1:] else SINGLE_FILE)
         with path.open("wb") as file:
             file.write(len(text).to_bytes(8, "little") + text)
             file.truncate(8 + len(text) + end)
