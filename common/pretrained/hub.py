@@ -7,10 +7,11 @@ from pathlib import Path
 
 from common.distributed.progress import is_terminal
 from common.distributed.world import World
-from common.errors import UserError
+from common.errors import UserError, suggestion
+from common.pretrained.weight_copies import NEVER_LOADED, PICKLED_SHARDS
 
-# The same weights in other formats. They are not downloaded, and in an export they would be stale.
-OTHER_WEIGHT_FORMATS = ["onnx", "onnx/*", "*.gguf", "pytorch_model*.bin", "pytorch_model.bin.index.json"]
+# For scripts that import it. Names alone cannot find every copy, so our own code asks `second_copies`.
+OTHER_WEIGHT_FORMATS = [*NEVER_LOADED, "onnx", PICKLED_SHARDS, "pytorch_model.bin.index.json"]
 
 
 def find_folder(name: str, flag: str = "--load", takes_pickles: bool = False) -> Path:
@@ -18,25 +19,22 @@ def find_folder(name: str, flag: str = "--load", takes_pickles: bool = False) ->
     path = Path(name).expanduser()
     if path.is_dir():
         return path
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.is_dir():
+    if path.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         raise UserError(f"{flag} {name}: no such folder. Give a model's folder or a hub id.")
-    from huggingface_hub import snapshot_download
+    # Imported here, so that a local folder works with any release of the hub's client.
     from huggingface_hub.utils import disable_progress_bars
+
+    from common.pretrained.hub_download import download_model
 
     if not is_terminal(sys.stderr):
         disable_progress_bars()
         print(f"Fetching {name}, unless it is cached.", file=sys.stderr, flush=True)
     try:
-        folder = Path(snapshot_download(name, ignore_patterns=OTHER_WEIGHT_FORMATS))
-        if takes_pickles and not any(folder.glob("*.safetensors")):
-            snapshot_download(name, allow_patterns="pytorch_model*.bin")
-        return folder
-    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"{flag} {name}: no such folder, and the hub did not give it ({cause}). "
-            "For a node without a network, run --check first on one that has it and shares HF_HOME."
-        ) from None
+        return download_model(name, takes_pickles)
+    except UserError as error:
+        # A mistyped folder, such as runs/frist, has the form of a hub id too.
+        neighbours = [str(one) for one in path.parent.glob("*") if one.is_dir()]
+        raise UserError(f"{flag} {name}: {error}{suggestion(name, neighbours)}") from None
 
 
 def find_folder_once(name: str, world: World, flag: str = "--load", takes_pickles: bool = False) -> Path:
