@@ -13,7 +13,8 @@ NODE_PYTHON := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN
 UNPACKED ?= build/unpacked-wheels
 ON_NODE := PYTHONPATH=$(abspath $(UNPACKED))$${PYTHONPATH:+:$$PYTHONPATH} $(NODE_PYTHON)
 
-.PHONY: setup demo test test-all test-cuda-rehearsal test-gpu test-oldest quick lint wheels unpack-wheels gpu-report
+.PHONY: setup demo test test-all test-cuda-rehearsal test-gpu test-oldest test-tokenizers quick lint
+.PHONY: wheels unpack-wheels gpu-report
 
 setup: $(VENV)/.installed-requirements
 
@@ -52,6 +53,14 @@ test-oldest: $(VENV)/oldest/transformers
 	PYTHONPATH=$(abspath $(VENV)/oldest) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(BIN)/python -m pytest -p xdist -n 2 -m "not slow and not long" tests/*/test_reference.py $(ARGS)
 
+# Exported tokenizers must load in these releases of transformers. OneGen pins the first and VideoAlign the second.
+# Each lies in a folder of its own, without torch. The first has no wheels for Python 3.13 or newer.
+READERS := $(addprefix $(VENV)/readers/,4.43.0 4.45.2 4.57.6) $(VENV)/oldest
+
+test-tokenizers: $(addsuffix /transformers,$(READERS))
+	TOKENIZER_READERS="$(abspath $(READERS))" \
+		$(BIN)/python -m pytest -m "not long" tests/exports/test_tokenizers.py $(ARGS)
+
 quick: $(VENV)/.installed-requirements-dev
 	$(BIN)/python -m pytest -n 2 -m "not slow and not long" tests/common tests/*/test_reference.py $(ARGS)
 
@@ -69,3 +78,6 @@ $(VENV)/.installed-%: %.txt requirements.txt | $(BIN)/python
 
 $(VENV)/oldest/transformers: | $(VENV)/.installed-requirements-dev
 	$(BIN)/python -m pip install --upgrade --target $(@D) transformers==5.17.0
+
+$(VENV)/readers/%/transformers: | $(VENV)/.installed-requirements-dev
+	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --upgrade --target $(@D) transformers==$*

@@ -8,12 +8,12 @@ from typing import Any
 
 from jinja2 import TemplateError
 from tokenizers import AddedToken
-from transformers import AutoTokenizer
+from transformers.utils import is_protobuf_available, is_sentencepiece_available
 
 from common.data.limits import as_text
 from common.data.text_files import read_json_object
 from common.errors import UserError
-from common.pretrained.model_folder import TOKENIZER_FILES
+from common.pretrained.portable_tokenizer import load_tokenizer, save_tokenizer
 
 
 class Vocabulary:
@@ -21,10 +21,10 @@ class Vocabulary:
         if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise UserError(f"{folder} holds no tokenizer.")
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+            self.tokenizer = load_tokenizer(folder, **options)
             self._backend = self.tokenizer.backend_tokenizer
         except Exception as error:  # tokenizers raises a bare Exception for a damaged file
-            raise UserError(f"cannot load the tokenizer in {folder}: {str(error).partition(chr(10))[0]}") from None
+            raise UserError(f"cannot load the tokenizer in {folder}: {_cause(folder, error)}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
 
@@ -83,13 +83,24 @@ class Vocabulary:
             raise UserError(f"the chat template in {self.folder} takes only text ({error}).") from None
 
     def save(self, folder: Path) -> None:
-        """In place of the tokenizer files that were copied there, which lack the new tokens."""
-        for path in [path for pattern in TOKENIZER_FILES for path in folder.glob(pattern)]:
-            path.unlink()
-        self.tokenizer.save_pretrained(folder)
+        """In place of the tokenizer files that were copied there and lack the new tokens.
+
+        tokenizer.model, vocab.json and merges.txt stay. They never hold added tokens, and slow tokenizers need them.
+        """
+        for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"):
+            (folder / name).unlink(missing_ok=True)
+        save_tokenizer(self.tokenizer, folder)
 
     def fingerprint(self) -> str:
         """Of what it does, since a library's own way of writing it down changes between releases."""
         tokens = sorted(self.tokenizer.get_vocab().items())
         probe = self.encode(" A  probe's text,\n\n1234 café<s> x")
         return hashlib.sha256(repr([tokens, probe, self.tokenizer.chat_template]).encode()).hexdigest()
+
+
+def _cause(folder: Path, error: Exception) -> str:
+    has_only_sentencepiece = (folder / "tokenizer.model").exists() and not (folder / "tokenizer.json").exists()
+    if has_only_sentencepiece and not (is_sentencepiece_available() and is_protobuf_available()):
+        # transformers then tries the file as tiktoken's, and its error asks for that package.
+        return "it has only tokenizer.model. To read that, run: pip install sentencepiece protobuf"
+    return str(error).strip().partition("\n")[0]

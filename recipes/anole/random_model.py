@@ -1,6 +1,5 @@
 """A Chameleon with random weights, of any size, in the hub's layout. For the demo and the benchmarks."""
 
-import json
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 
+from common.pretrained.portable_tokenizer import portable_json
 from recipes.anole.layouts import write_hub
 from recipes.anole.model import Anole
 from recipes.anole.source import QK_NORM, VQGAN, Source
@@ -28,7 +28,7 @@ def blank_source(folder: Path, texts: Iterable[str], sizes: Mapping[str, Any], v
 
     config = {"model_type": "chameleon", "vocab_size": tokenizer.get_vocab_size(), **sizes}
     config |= {"vq_config": dict(vq_config), "vocabulary_map": dict(sorted(tokenizer.get_vocab().items()))}
-    return Source(folder, "hub", config, json.loads(tokenizer.to_str()), {})
+    return Source(folder, "hub", config, portable_json(tokenizer), {})
 
 
 def write_random_model(

@@ -14,6 +14,7 @@ from transformers import (
     WhisperFeatureExtractor,
 )
 
+from common.pretrained.portable_tokenizer import save_tokenizer
 from recipes.grpo_audio.audio import RATE
 from recipes.grpo_audio.prompts import AUDIO_TOKEN
 from recipes.shared.tiny_tokenizer import train_byte_level
@@ -32,7 +33,7 @@ def random_model(
     """Writes the tokenizer and the processor's settings. The caller saves the model."""
     backend = train_byte_level([*texts, "user", "assistant"], 1000, SPECIAL_TOKENS)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE)
-    tokenizer.save_pretrained(folder)
+    save_tokenizer(tokenizer, folder)
     WhisperFeatureExtractor(feature_size=128).save_pretrained(folder)
     config = Qwen2AudioConfig(
         audio_config={"model_type": "qwen2_audio_encoder", **encoder},

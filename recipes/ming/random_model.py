@@ -12,6 +12,7 @@ from torch import Tensor
 
 from common.files import write_json
 from common.pretrained.model_folder import INDEX, ModelFolder
+from common.pretrained.portable_tokenizer import GENERIC_CLASS, portable_json
 from recipes.ming.families import build_model
 from recipes.ming.families.ming_chat import CONTROL_TOKENS, ROLE_NAMES
 from recipes.shared.tiny_tokenizer import train_byte_level
@@ -79,7 +80,8 @@ def write_settings(
     }
     write_json(folder / "config.json", config)
     write_json(folder / "preprocessor_config.json", {**PICTURE_SETTINGS, **pictures})
-    tokenizer.save(str(folder / "tokenizer.json"))
+    write_json(folder / "tokenizer.json", portable_json(tokenizer))
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": GENERIC_CLASS})
 
 
 def write_random_weights(folder: Path, seed: int = 0, device: str = "cpu") -> None:

@@ -8,6 +8,8 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from common.pretrained.portable_tokenizer import save_tokenizer
+
 BOS, EOS = "<s>", "</s>"
 
 
@@ -21,4 +23,4 @@ def write_random_model(
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **(ids | dict(sizes))), dtype=dtype)
     model.save_pretrained(folder)
-    wrapped.save_pretrained(folder)
+    save_tokenizer(wrapped, folder)

@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForImageTextToText, PreTrainedTokenizerFast, Qwen2VLConfig
 
 from common.files import write_json
+from common.pretrained.portable_tokenizer import save_tokenizer
 from recipes.shared.tiny_tokenizer import train_byte_level
 
 SPECIAL_TOKENS = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
@@ -44,7 +45,7 @@ def write_random_model(
     with torch.device(device):
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
         AutoModelForImageTextToText.from_config(config, dtype=dtype).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    save_tokenizer(tokenizer, folder)
     write_json(folder / "preprocessor_config.json", {"image_mean": [0.5] * 3, "image_std": [0.25] * 3})
 
 
