@@ -14,7 +14,7 @@ from common.data.text_files import read_json_object, read_text
 from common.errors import UserError
 from recipes.ming.chat import ChatFormat, Message, TowerInputs
 from recipes.ming.families import qwen_positions
-from recipes.ming.families.ming_config import MingConfig
+from recipes.ming.families.ming_config import SUPPORTED_CODE, MingConfig
 from recipes.shared import qwen_tower
 from recipes.shared.qwen_grids import cut_into_patches, resized_size
 
@@ -22,6 +22,7 @@ CONTROL_TOKENS = ["<|endoftext|>", "<role>", "</role>", "<imagePatch>", "<image>
 ROLE_NAMES = {"system": "SYSTEM", "user": "HUMAN", "assistant": "ASSISTANT"}
 FIRST_RESIZE_PIXELS = (3136, 802816)  # upstream resizes twice, also at inference; these bounds are constants
 MAX_ASPECT_RATIO = 200
+PROCESSOR_REMEDY = f"For Ming-Lite-Omni v1.5, give --processor-path a checkout of {SUPPORTED_CODE}."
 
 
 def fit(height: int, width: int, unit: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
@@ -84,7 +85,7 @@ class MingChat(ChatFormat):
 
 def _processor_file(folder: Path, name: str) -> Path:
     if not (folder / name).is_file():
-        raise UserError(f"{folder} has no {name}. Give --processor-path a folder that has, such as Ming's code.")
+        raise UserError(f"{folder} has no {name}. {PROCESSOR_REMEDY}")
     return folder / name
 
 
@@ -97,6 +98,7 @@ def _read_tokenizer(folder: Path, config: MingConfig) -> Tokenizer:
         raise UserError(f"{path} is not a tokenizer: {error}.") from None
     ids = {token: tokenizer.token_to_id(token) for token in CONTROL_TOKENS}
     if None in ids.values() or ids["<imagePatch>"] != config.decoder.image_patch_token:
-        raise UserError(f"{path} is not this model's: it lacks Ming's tokens, or numbers them otherwise.")
+        cause = "it lacks Ming's tokens, or numbers them otherwise"
+        raise UserError(f"{path} is not this model's: {cause}. {PROCESSOR_REMEDY}")
     tokenizer.add_special_tokens(CONTROL_TOKENS)  # whatever the file says, user text must not spell them
     return tokenizer

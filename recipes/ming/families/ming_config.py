@@ -8,6 +8,9 @@ from transformers.models.qwen2_5_vl.configuration_qwen2_5_vl import Qwen2_5_VLVi
 from common.errors import UserError, list_problems
 from common.pretrained.model_folder import ModelFolder
 
+# Later revisions have another rope type, and then the tokenizer of another model.
+SUPPORTED_CODE = "github.com/inclusionAI/Ming at revision d97e2f3"
+
 # Other values need code that Ming-Lite-Omni v1.5 does not use. A key that is absent counts as right.
 IMPLEMENTED = {
     **dict.fromkeys(["multi_gate", "norm_topk_prob"], True),
@@ -58,7 +61,8 @@ def read_config(source: ModelFolder) -> MingConfig:
         if llm.get(key, value) != value
     ]
     if (rope := (llm.get("rope_scaling") or {}).get("type")) != "3D":
-        problems.append(f"llm_config.rope_scaling.type is {rope!r}; only '3D' is supported")
+        remedy = f"Use Ming-Lite-Omni v1.5, with the config.json of {SUPPORTED_CODE}"
+        problems.append(f"llm_config.rope_scaling.type is {rope!r}; only '3D' is supported. {remedy}")
     problems += [f"llm_config.{key} must be a number" for key in decoder_keys if type(llm.get(key)) not in (int, float)]
     problems += [f"vision_config.{key} is missing" for key in TOWER_KEYS if vision.get(key) is None]
     if type(source.config.get("mlp_depth")) is not int:
