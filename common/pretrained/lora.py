@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from common.data.text_files import read_json_object
 from common.distributed.sharding import fill_rows, local_rows
 from common.flags import LoraFlags
 from common.pretrained.new_tokens import NEW_ROWS
@@ -74,6 +76,14 @@ def save_adapter(model: nn.Module, trained: Mapping[str, Tensor], folder: Path) 
     if (rows := getattr(model, NEW_ROWS, None)) is not None:
         config.trainable_token_indices = dict.fromkeys(rows.tables.values(), rows.id_list)
         names |= {f"{NEW_ROWS}.{n}": f"{path}.token_adapter.trainable_tokens_delta" for n, path in rows.tables.items()}
-    config.save_pretrained(folder)
+    config.save_pretrained(folder, auto_mapping_dict=_auto_mapping(folder.parent / "config.json"))
     tensors = {f"base_model.model.{names[name]}": value for name, value in trained.items()}
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+def _auto_mapping(export_config: Path) -> dict[str, str] | None:
+    """The base model's class, which peft's own `save_pretrained` records and `AutoPeftModel` needs."""
+    names = read_json_object(export_config).get("architectures") if export_config.exists() else None
+    if not names or not hasattr(transformers, names[0]):
+        return None
+    return {"base_model_class": names[0], "parent_library": "transformers"}
