@@ -33,9 +33,11 @@ export HEAD=${HEAD:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export PORT=${PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 export JOB_ID=$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
 
+# srun inherits sbatch's --export, which could hide the variables above, so that each node would train alone.
+# Without --wait 0, a site's WaitTime would kill a node that is still saving once another has ended.
 # Some slurm releases do not hand --cpus-per-task on to srun. The inner shell expands its own variables.
 # shellcheck disable=SC2016
-srun --kill-on-bad-exit ${SLURM_CPUS_PER_TASK:+--cpus-per-task "$SLURM_CPUS_PER_TASK"} \
+srun --export ALL --wait 0 --kill-on-bad-exit ${SLURM_CPUS_PER_TASK:+--cpus-per-task "$SLURM_CPUS_PER_TASK"} \
     bash -c 'IS_HEAD=$((SLURM_NODEID == 0)) exec "$@"' bash "$launcher" "$@" &
 step=$!
 until wait "$step"; status=$?; ! kill -0 "$step" 2>/dev/null; do :; done # a trapped signal ends `wait` early
