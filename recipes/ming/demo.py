@@ -14,7 +14,7 @@ from common.flags import CommonFlags
 from common.reporting.summaries import tool_command
 from recipes.ming.ask import Answerer
 from recipes.ming.conversation import parse_conversation
-from recipes.ming.random_model import train_tokenizer, write_random_weights, write_settings
+from recipes.ming.random_model import train_tokenizer, write_portable_tokenizer, write_random_weights, write_settings
 
 Flags = TypeVar("Flags", bound=CommonFlags)
 
@@ -92,6 +92,7 @@ def _write_model_and_data(folder: Path) -> None:
     tokenizer = train_tokenizer([*QUESTIONS, *COLOURS, *SHAPES, *CORNERS], size=400)
     decoder = {**DECODER, "vocab_size": tokenizer.get_vocab_size()}
     write_settings(folder / "model", tokenizer, decoder, TOWER, {"min_pixels": SIDE**2})
+    write_portable_tokenizer(folder / "model", tokenizer)
     write_random_weights(folder / "model")
 
     (folder / "images").mkdir()

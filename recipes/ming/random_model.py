@@ -80,6 +80,11 @@ def write_settings(
     }
     write_json(folder / "config.json", config)
     write_json(folder / "preprocessor_config.json", {**PICTURE_SETTINGS, **pictures})
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def write_portable_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
+    """For AutoTokenizer. It is apart from `write_settings`, whose bytes are in the fingerprints of earlier runs."""
     write_json(folder / "tokenizer.json", portable_json(tokenizer))
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": GENERIC_CLASS})
 

@@ -23,8 +23,17 @@ def test_a_demos_export_loads_with_no_missing_weights(tmp_path, script, model_cl
     processor = getattr(transformers, processor_class).from_pretrained(tmp_path)
     tokenizer = processor if processor_class == "AutoTokenizer" else processor.tokenizer
     assert len(tokenizer) <= model.get_input_embeddings().num_embeddings
+    assert_every_release_reads_the_tokenizer_alike(tmp_path)
 
-    requests = [{"folder": str(tmp_path), "texts": TEXTS, "options": {}}]
+
+@pytest.mark.long
+def test_the_ming_demos_tokenizer_loads_although_its_model_is_not_stock(tmp_path):
+    launch("train_ming_fsdp.py", "--demo", "--train-iters", 1, "--num-workers", 0, "--save", tmp_path)
+    assert_every_release_reads_the_tokenizer_alike(tmp_path)
+
+
+def assert_every_release_reads_the_tokenizer_alike(folder):
+    requests = [{"folder": str(folder), "texts": TEXTS, "options": {}}]
     (expected,) = read_with(INSTALLED, requests)
     for reader in READERS.keys() - {INSTALLED}:
         (answer,) = read_with(reader, requests)

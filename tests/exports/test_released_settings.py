@@ -126,7 +126,7 @@ def test_qwen2_vl_passes_the_video_rewards_check(tmp_path):
 
 
 @needs_released
-@pytest.mark.slow
+@pytest.mark.long
 def test_qwen2_5_vl_passes_the_check_of_both_recipes(tmp_path):
     """Only its config.json is here. Its pictures and its template are prepared as Qwen2-VL's are."""
     assert write_qwen(tmp_path / "model", QWEN2_VL, RELEASED / "qwen2.5-vl-3b") == 3_754_622_976

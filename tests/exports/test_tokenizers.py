@@ -15,7 +15,7 @@ from recipes.anole.random_model import blank_source
 from recipes.anole.random_model import write_random_model as write_chameleon
 from recipes.grpo_audio import demo as audio_demo
 from recipes.grpo_audio.random_model import random_model as write_audio_settings
-from recipes.ming.random_model import train_tokenizer, write_settings
+from recipes.ming.random_model import train_tokenizer, write_portable_tokenizer, write_settings
 from recipes.onegen.random_model import write_random_model as write_language_model
 from recipes.shared.tiny_tokenizer import train_byte_level
 from recipes.video_reward.random_model import write_random_model as write_video_model
@@ -72,6 +72,7 @@ def anole_export(folder):
 
 def ming_demo_model(folder):
     write_settings(folder, tokenizer := train_tokenizer(TEXTS, 300), {}, {}, {})
+    write_portable_tokenizer(folder, tokenizer)
     return folder, tokenizer
 
 
