@@ -9,10 +9,15 @@ from common.checkpointing.lock import lock_folder, require_shared
 from common.distributed.progress import progress
 from common.distributed.world import World
 from common.errors import UserError
-from common.files import as_json_lines, digest, flush_to_disk, write_bytes
+from common.files import as_json_lines, digest, flush_to_disk, share_like_its_folder, write_bytes
+
+OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".parquet")
 
 
 def require_new(output: Path, flag: str = "--output") -> None:
+    """For a file of JSON Lines."""
+    if output.suffix.lower() in OTHER_FORMATS:
+        raise UserError(f"{flag} gets JSON Lines, which {output.name} would misname. Give a name that ends in .jsonl.")
     if output.exists():
         raise UserError(f"{output} exists already. Remove it, or choose another {flag}.")
 
@@ -50,6 +55,7 @@ class ResumableWork:
 
         def join_on_main() -> None:
             write((self._file(piece).read_bytes() for piece in self._all), self.scratch / "joined")
+            share_like_its_folder(self.scratch / "joined")
             flush_to_disk(self.scratch / "joined")
             (self.scratch / "joined").replace(self.output)
             self.discard()

@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,44 +15,74 @@ from common.checkpointing import DATA
 from common.data.faults import BadSamples
 from common.data.scan import cache_root, code_fingerprint, scan
 from common.distributed.world import World
-from common.errors import BadData, MediaError, UserError, all_problems_at_once, bad_records
-from common.files import digest, file_fingerprint
+from common.errors import BadData, MediaError, all_problems_at_once, bad_records
+from common.files import file_fingerprint
+from common.flags import notify
 from common.reporting.summaries import describe_lengths
 from recipes.shared.media_paths import find_media, media_folders
 from recipes.video_reward.clips import ClipMaker, Clips, LoadedClip
 from recipes.video_reward.flags import RewardFlags
 from recipes.video_reward.frame_cache import FrameCache
+from recipes.video_reward.pair_cache import CachedPairFile, StoredPairs, as_tensors, distinct_clips
 from recipes.video_reward.pairs import TIE, Pair, PairFile, check_labels_suit, split_by_prompt
 from recipes.video_reward.source import Source
 
-FEWEST_FOR_CONSTANTS = 30
+FEWEST_FOR_CONSTANTS = 30  # fewer validation pairs give a poor mean and std to normalise scores with
 
 
 class Batch(NamedTuple):
     clips: Clips  # A, B, A, B, ...
     labels: Tensor  # (pairs, dimensions)
-    opinions: Tensor  # (pairs, 2, dimensions)
+    opinions: Tensor  # (pairs, 2, dimensions): mean opinion scores; 0 where missing
 
 
 class PairData:
-    """Making one is a collective: the ranks share the scan, which decodes nothing unless it is `thorough`."""
+    """Every rank must construct this: the ranks share the scan, which decodes nothing unless it is `thorough`."""
 
     def __init__(
         self, path: Path, pairs: Sequence[Pair], maker: ClipMaker, cfg: RewardFlags, world: World, thorough: bool
     ) -> None:
-        self.path, self.pairs, self.maker, self.thorough = path, pairs, maker, thorough
-        self.folders, self.max_length = media_folders(path, cfg.data_dir), cfg.max_length
-        self._length = lru_cache(1024)(maker.length)  # a clip often stands in several pairs nearby
-        key: list[Any] = [_fingerprint(pairs), asdict(maker.settings), maker.before, maker.vocabulary.fingerprint()]
-        key += [maker.backbone.tower_sizes.to_diff_dict(), cfg.max_length, code_fingerprint(__file__)]
-        measured, problems = scan(path, len(pairs), self._measure, key, cfg, world, self._paths, thorough)
+        self.path = path
+        self.pairs = pairs
+        self.maker = maker
+        self.thorough = thorough
+        self.folders = media_folders(path, cfg.data_dir)
+        self.max_length = cfg.max_length
+        self.clips = distinct_clips(pairs)
+        cache_key = [
+            self.clips.fingerprint,
+            asdict(maker.settings),
+            maker.before,
+            maker.vocabulary.fingerprint(),
+            maker.backbone.tower_sizes.to_diff_dict(),
+            cfg.max_length,
+            code_fingerprint(__file__),
+        ]
+        # Clips and prompts are measured apart, so that a clip is opened once however many pairs and prompts it has.
+        clips = scan(path, len(self.clips.names), self._measure_clip, cache_key, cfg, world, self._path_of, thorough)
+        self._tokens_of_prompt = lru_cache(1024)(maker.tokens_of_prompt)  # a prompt's pairs often follow each other
+        prompts = scan(path, len(pairs), self._measure_prompt, [*cache_key, "prompts"], cfg, world)
+
+        clip_tokens, faults = np.zeros(len(self.clips.names), np.int64), {}
+        for clip, measured in enumerate(clips.results):
+            if isinstance(measured, list):
+                clip_tokens[clip], faults[clip] = measured
+            elif measured:
+                clip_tokens[clip] = measured
+        prompt_tokens = np.array([tokens or 0 for tokens in prompts.results], np.int64)
+        is_measured = clip_tokens[self.clips.numbers].all(1)  # (pairs,)
+        lengths = clip_tokens[self.clips.numbers] + prompt_tokens[:, None]  # (pairs, 2)
+
+        unreadable, problems = self._by_pair(faults), self._by_pair(clips.problems) | prompts.problems
+        for sample in np.flatnonzero(is_measured & (lengths.max(1) > cfg.max_length)).tolist():
+            limit = f"past --max-length {cfg.max_length}. Raise it, or give --num-frames."
+            problems[sample] = f"a clip has {lengths[sample].max():,} tokens, {limit}"
         if problems:
-            problems |= {n: one[1] for n, one in enumerate(measured) if one and one[1]}
-            raise bad_records(problems, self.place, len(pairs))
+            raise bad_records(unreadable | problems, self.place, len(pairs))
         # Unreadable pairs keep their places, so that repairing a file does not shift the order.
-        self.lengths = [sum(lengths) for lengths, _ in measured]
+        self.lengths = np.where(is_measured, lengths.sum(1), 1).tolist()
         self.bad = BadSamples(len(pairs), cfg)
-        self.bad.add({n: f"{self.place(n)}: {fault}" for n, (_, fault) in enumerate(measured) if fault}, world)
+        self.bad.add({sample: f"{self.place(sample)}: {fault}" for sample, fault in unreadable.items()}, world)
         if len(self.bad.problems) == len(pairs):
             raise BadData(f"no pair of {path} has two readable clips. Check --data-dir.")
 
@@ -68,73 +99,108 @@ class PairData:
     def collate(self, loaded: list[tuple[Pair, list[LoadedClip]]], on_all_ranks: list[int]) -> Batch:
         dimensions = len(self.maker.settings.eval_dim)
         return Batch(
-            self.maker.pack([clip for _, clips in loaded for clip in clips]),
-            torch.tensor([pair.labels for pair, _ in loaded], dtype=torch.long).view(-1, dimensions),
-            torch.tensor([pair.opinions for pair, _ in loaded]).view(-1, 2, dimensions),
+            clips=self.maker.pack([clip for _, clips in loaded for clip in clips]),
+            labels=torch.tensor([pair.labels for pair, _ in loaded], dtype=torch.long).view(-1, dimensions),
+            opinions=torch.tensor([pair.opinions for pair, _ in loaded]).view(-1, 2, dimensions),
         )
 
     def describe(self, purpose: str) -> str:
         return f"{purpose}: {len(self.pairs):,} pairs, {sum(self.lengths):,} tokens. {describe_lengths(self.lengths)}"
 
     def show_sample(self) -> str:
-        pair, (clip, _) = self.load(next(n for n in range(len(self.pairs)) if n not in self.bad.problems))
-        runs = [(is_video, list(ids)) for is_video, ids in groupby(clip.ids, self.maker.placeholder_id.__eq__)]
+        first_readable = next(sample for sample in range(len(self.pairs)) if sample not in self.bad.problems)
+        pair, (clip, _) = self.load(first_readable)
         decode = self.maker.vocabulary.decode
-        text = "".join(f"{decode(ids[:1])}*{len(ids)}" if is_video else decode(ids) for is_video, ids in runs)
+        text = ""
+        for is_video, run in groupby(clip.ids, key=lambda id_: id_ == self.maker.placeholder_id):
+            ids = list(run)
+            text += f"{decode(ids[:1])}*{len(ids)}" if is_video else decode(ids)
         return f"{pair.place}, clip A: {len(clip.frames)} frames of {clip.shape.width} x {clip.shape.height}.\n{text}"
 
     def _paths(self, sample: int) -> list[Path]:
         return [find_media(clip.name, self.folders) for clip in self.pairs[sample].clips]
 
-    def _measure(self, sample: int) -> tuple[list[int], str | None]:
-        """Each clip's tokens, and why the pair cannot be read, if so."""
-        lengths = [1]
+    def _path_of(self, clip: int) -> list[Path]:
+        return [find_media(self.clips.names[clip], self.folders)]
+
+    def _measure_clip(self, clip: int) -> int | list[Any]:
+        """Its tokens with an empty prompt. If it cannot be read: those, or 0, and the reason."""
+        (path,), tokens = self._path_of(clip), 0
         try:
-            lengths = [self._length(path, self.pairs[sample].clips[0].prompt) for path in self._paths(sample)]
-            if max(lengths) > self.max_length:  # before any decoding, which could fill the memory
-                limit = f"past --max-length {self.max_length}. Raise it, or give --num-frames."
-                raise UserError(f"a clip has {max(lengths):,} tokens, {limit}")
-            if self.thorough:
-                self.load(sample)
+            tokens = self.maker.length(path, prompt="")
+            if self.thorough and tokens <= self.max_length:  # decoding a longer one could fill the memory
+                self.maker.load(path, prompt="")
         except MediaError as error:
-            return lengths, str(error)
-        return lengths, None
+            return [tokens, str(error)]
+        return tokens
+
+    def _measure_prompt(self, sample: int) -> int:
+        return self._tokens_of_prompt(self.pairs[sample].clips[0].prompt)
+
+    def _by_pair(self, by_clip: dict[int, str]) -> dict[int, str]:
+        """Each pair that has one of these clips, with that clip's text."""
+        by_pair = {}
+        for sample in np.flatnonzero(np.isin(self.clips.numbers, list(by_clip)).any(1)).tolist():
+            first, second = self.clips.numbers[sample].tolist()
+            by_pair[sample] = by_clip[first if first in by_clip else second]
+        return by_pair
 
 
-def _fingerprint(pairs: Sequence[Pair]) -> str:
-    return digest(
-        [digest([pair.clips for pair in pairs[start : start + 4096]]) for start in range(0, len(pairs), 4096)]
-    )
+def _choose_pairs(
+    file: PairFile, dimensions: Sequence[str], cfg: Any, attempt: Callable[[Callable[[], Any]], Any]
+) -> tuple[list[Pair], list[Pair]]:
+    """The training and the validation pairs. `attempt` is what `all_problems_at_once` gives."""
+
+    def pairs_of(open_file: Callable[[], PairFile], limit: int | None) -> list[Pair]:
+        pairs, description = attempt(lambda: open_file().pairs(dimensions)) or ([], "")
+        if description:
+            notify(description)
+        return [pair for pair in pairs[:limit] if cfg.use_tied_data or set(pair.labels) != {TIE}]
+
+    training = pairs_of(lambda: file, cfg.max_samples)
+    validation: list[Pair] = []
+    if cfg.val_path:
+        validation = pairs_of(lambda: PairFile(cfg.val_path), cfg.val_max_samples)
+    elif cfg.val_fraction and training:
+        training, validation = split_by_prompt(training, cfg.val_fraction, cfg.seed)
+    check_labels_suit(cfg.loss_type, training)
+    return training, validation[: cfg.val_max_samples]
+
+
+def _cached_pairs(file: PairFile, dimensions: Sequence[str], cfg: Any) -> tuple[StoredPairs, StoredPairs] | None:
+    if not isinstance(file, CachedPairFile):
+        return None
+
+    def compute() -> dict[str, Any]:
+        training, validation = _choose_pairs(file, dimensions, cfg, attempt=lambda open_file: open_file())
+        del file.table  # it takes more memory than all that follows
+        return {"training": as_tensors(training), "validation": as_tensors(validation)}
+
+    key = [dimensions, cfg.max_samples, cfg.val_max_samples, cfg.use_tied_data, cfg.loss_type]
+    key += [cfg.val_fraction, cfg.seed] if cfg.val_fraction and not cfg.val_path else []
+    stored = file.cached(key, [cfg.val_path] if cfg.val_path else [], compute)
+    return None if stored is None else (StoredPairs(stored["training"]), StoredPairs(stored["validation"]))
 
 
 def open_data(file: PairFile, source: Source, cfg: Any, world: World) -> tuple[PairData, PairData | None]:
-    """Training and validation pairs. A collective."""
+    """Returns the training and the validation pairs. Every rank must call this."""
     cache = FrameCache(cache_root(cfg) / "frames", cfg.frame_cache_gib) if cfg.frame_cache_gib else None
     if cache and world.local_rank == 0:
         cache.shrink()
     maker = ClipMaker(source, cache)
 
-    def pairs_of(open_file: Callable[[], PairFile], limit: int | None) -> list[Pair]:
-        pairs, description = attempt(lambda: open_file().pairs(source.settings.eval_dim)) or ([], "")
-        if description:
-            world.print(description)
-        return [pair for pair in pairs[:limit] if cfg.use_tied_data or set(pair.labels) != {TIE}]
-
-    def open_pairs(purpose: str, path: Path, pairs: list[Pair], thorough: bool) -> PairData:
+    def open_pairs(purpose: str, path: Path, pairs: Sequence[Pair], thorough: bool) -> PairData:
         data = PairData(path, pairs, maker, cfg, world, thorough)
         world.print(data.describe(purpose))
         return data
 
+    dimensions = source.settings.eval_dim
     with all_problems_at_once() as attempt:
-        training, validation, val_data = pairs_of(lambda: file, cfg.max_samples), [], None
-        if cfg.val_path:
-            validation = pairs_of(lambda: PairFile(cfg.val_path), cfg.val_max_samples)
-        elif cfg.val_fraction and training:
-            training, validation = split_by_prompt(training, cfg.val_fraction, cfg.seed)
-        check_labels_suit(cfg.loss_type, training)
+        training, validation = _cached_pairs(file, dimensions, cfg) or _choose_pairs(file, dimensions, cfg, attempt)
         train_data = attempt(lambda: open_pairs("Training", file.path, training, thorough=cfg.check))
-        # A bad validation clip must show now, not at the first evaluation.
-        if validation := validation[: cfg.val_max_samples]:
+        val_data = None
+        if validation:
+            # A bad validation clip must show now, not at the first evaluation.
             val_data = attempt(lambda: open_pairs("Validation", cfg.val_path or file.path, validation, thorough=True))
     if val_data is None:
         world.print("Without validation, the export cannot normalise.")
