@@ -8,6 +8,8 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from common.pretrained.portable_tokenizer import save_tokenizer
+
 BOS, EOS = "<s>", "</s>"
 
 
@@ -22,4 +24,4 @@ def write_random_model(
         config = AutoConfig.for_model(kind, **(ids | dict(sizes)))
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     model.save_pretrained(folder)
-    wrapped.save_pretrained(folder)
+    save_tokenizer(wrapped, folder)
