@@ -12,6 +12,8 @@ COLOURS = {"red": (230, 40, 40), "green": (40, 200, 60), "blue": (60, 90, 255), 
 SHAPES = ("square", "ring", "triangle", "cross")
 CAPTIONS = [f"a {colour} {shape}" for colour, shape in product(COLOURS, SHAPES)]
 PLACES = list(product(range(1, SIDE - SIZE), repeat=2))  # where a shape's top left corner may lie
+# These lie a whole code apart, so the tiny VQGAN has few kinds of edge to learn, and the demo holds on any seed.
+PAINTED_PLACES = list(product((1, 3), repeat=2))
 LEAST_OVERLAP = 0.8
 
 
@@ -32,7 +34,7 @@ def mask(shape: str, top: int, left: int) -> np.ndarray:
 
 def paint(caption: str, generator: random.Random) -> Image.Image:
     _, colour, shape = caption.split()
-    top, left = generator.choice(PLACES)
+    top, left = generator.choice(PAINTED_PLACES)
     pixels = mask(shape, top, left)[..., None] * COLOURS[colour]  # (SIDE, SIDE, 3)
     return Image.fromarray(pixels.astype(np.uint8))
 

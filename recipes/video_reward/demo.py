@@ -51,7 +51,7 @@ TOWER = {"depth": 1, "embed_dim": 64, "num_heads": 4, "mlp_ratio": 2}
 TEMPLATE = "Look:<|VQ_reward|> Movement:<|MQ_reward|> {text_prompt}<|TA_reward|>"
 COLOURS = {"red": (190, 70, 70), "green": (70, 190, 70), "blue": (70, 70, 190)}
 # With even odds, neither the colour nor the prompt alone says anything of TA, and some seeds never find a gradient.
-ODDS_OF_BEING_ASKED = {"red": 4, "green": 2, "blue": 1}  # in training only
+ODDS_OF_BEING_ASKED = {"red": 6, "green": 2.5, "blue": 1}  # in training only
 CLIPS = {"train": 600, "val": 120}
 PAIRS = {"train": 4000, "val": 200}
 
@@ -121,10 +121,9 @@ def _write_model_and_data(folder: Path) -> None:
             rows.writerow(["path_A", "path_B", "prompt", "VQ", "MQ", "TA"])
             for pair in random.randint(count, size=(PAIRS[part], 2)):
                 a, b = pair
-                odds = np.array(
-                    [ODDS_OF_BEING_ASKED[clips[number].colour] if part == "train" else 1 for number in pair]
-                )
-                asked_colour = clips[random.choice(pair, p=odds / odds.sum())].colour
+                colours = [clips[a].colour, clips[b].colour]
+                odds = np.array([ODDS_OF_BEING_ASKED[colour] if part == "train" else 1 for colour in colours])
+                asked_colour = str(random.choice(colours, p=odds / odds.sum()))
                 gaps = _merits(clips[a], asked_colour) - _merits(clips[b], asked_colour)
                 labels = [{1: "A", 0: "same", -1: "B"}[gap] for gap in gaps]
                 paths = [f"clips/{part}-{number}.mp4" for number in pair]
