@@ -6,6 +6,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from common.checkpointing.run_folder import RUN_FILES, is_run_folder
+from common.errors import list_problems
 from common.pretrained.model_folder import PROCESSOR_FILES, processor_files
 from common.pretrained.weight_copies import loaded_files, second_copies
 
@@ -19,7 +20,10 @@ LEFT_OUT = [
 
 def copy_companions(model: Path, weight_files: Container[Path], processor: Path, staging: Path) -> None:
     """Everything that belongs to the model but its weight files and second copies of them."""
-    for path in companions(model):
+    kept, copies = _companions_and_copies(model)
+    if copies := [name for name in copies if model / name not in weight_files]:
+        print(list_problems("note: the export leaves out these second copies of the weights:", copies), flush=True)
+    for path in kept:
         if path not in weight_files:
             target = staging / path.relative_to(model)
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -30,11 +34,16 @@ def copy_companions(model: Path, weight_files: Container[Path], processor: Path,
 
 def companions(model: Path) -> list[Path]:
     """The model's settings and its other components, without the processor's files."""
+    return _companions_and_copies(model)[0]
+
+
+def _companions_and_copies(model: Path) -> tuple[list[Path], list[str]]:
     entries = [entry for entry in model.iterdir() if not any(fnmatch(entry.name, pattern) for pattern in LEFT_OUT)]
     files = [path for entry in entries for path in files_under(entry)]
     sizes = {path.relative_to(model).as_posix(): path.stat().st_size for path in files}
-    weights = {*loaded_files(model, sizes), *second_copies(model, sizes)}
-    return [model / name for name in sizes if name not in weights]
+    copies = second_copies(model, sizes)
+    weights = {*loaded_files(model, sizes), *copies}
+    return [model / name for name in sizes if name not in weights], sorted(copies)
 
 
 def companion_bytes(model: Path) -> int:
