@@ -50,7 +50,8 @@ DECODER = {
     "num_experts_per_tok": 2,
     "num_shared_experts": 1,
     "moe_intermediate_size": 32,
-    "rope_theta": 100,
+    # The width axis gets the slowest rotations. They must turn enough within two columns to tell left from right.
+    "rope_theta": 4,
 }
 TOWER = {
     "depth": 2,
@@ -132,7 +133,7 @@ def _draw(generator: random.Random, folder: Path, name: str) -> tuple[str, list[
     ink = tuple(channel + generator.randint(-15, 15) for channel in COLOURS[colour])
     image = Image.new("RGB", (SIDE, SIDE), tuple(generator.randint(0, 40) for _ in range(3)))
     draw = ImageDraw.Draw(image)
-    # A white rim looks the same in every colour. Without it, the tiny tower learns the shapes only on some seeds.
+    # A white rim looks the same in every colour, which helps the tiny tower to learn the shapes.
     _paint(draw, shape, x, y, r, "white", margin=2)
     _paint(draw, shape, x, y, r, ink, margin=0)
     image.save(folder / "images" / f"{name}.png")
