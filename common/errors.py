@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import os
 import re
 import sys
 from collections import defaultdict
@@ -49,11 +50,20 @@ def explain(error: BaseException) -> str | None:
     """One message for a mistake of the user's or a failure of their system. None for a bug, which needs a traceback."""
     if isinstance(error, UserError | OutsideFailure):
         return str(error)
-    if isinstance(error, OSError) and error.errno in DISK_ERRORS:
-        return f"cannot write to the disk: {error.strerror}. Free some space and run the same command again."
+    if (code := _error_number(error)) in DISK_ERRORS:
+        return f"cannot write to the disk: {os.strerror(code)}. Free some space and run the same command again."
     if isinstance(error, OSError) and error.filename is not None:
         return f"cannot use {error.filename}: {error.strerror}. Once that is mended, run the same command again."
     return None
+
+
+def _error_number(error: BaseException) -> int:
+    """The operating system's number for the failure, or 0 if it gave none."""
+    if isinstance(error, OSError):
+        return error.errno or 0
+    # tokenizers and safetensors write from Rust, and their exceptions have the number only in the message.
+    found = re.search(r"\(os error (\d+)\)", str(error))
+    return int(found[1]) if found else 0
 
 
 def suggestion(word: str, known: Iterable[str], likeness: float = 0.75) -> str:
