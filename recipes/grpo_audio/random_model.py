@@ -34,6 +34,8 @@ def random_model(
     backend = train_byte_level([*texts, "user", "assistant"], 1000, SPECIAL_TOKENS)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE)
     save_tokenizer(tokenizer, folder)
+    # The processor does not read the tokenizer's template, and would fall back on its own, with a system prompt.
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE, encoding="utf-8")
     WhisperFeatureExtractor(feature_size=128).save_pretrained(folder)
     config = Qwen2AudioConfig(
         audio_config={"model_type": "qwen2_audio_encoder", **encoder},
