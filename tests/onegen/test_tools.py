@@ -167,7 +167,7 @@ def test_ask_reads_as_many_documents_as_it_may(reader, tmp_path):
 def _print_prompts():
     from recipes.onegen import writer
 
-    writer.write = lambda trained, drafts, *more: print(trained.vocabulary.decode(drafts[0].prompt))
+    writer.write = lambda trained, drafts, *more, **options: print(trained.vocabulary.decode(drafts[0].prompt))
 
 
 def test_ask_frames_its_question(reader, tmp_path):
