@@ -72,7 +72,10 @@ def check_save_folder(folder: Path, load: str | None) -> None:
     if names and not is_run_folder(folder) and not (names == ["demo"] and (folder / DEMO_MARK).exists()):
         if "run.json" in names and "metrics.jsonl" in names:
             raise UserError(f"{folder / 'run.json'} is damaged, and no checkpoint has a copy. Choose a new --save.")
-        raise UserError(f"--save {folder} is not empty and is not a plainloop run. Choose a new folder.")
+        raise UserError(
+            f"--save {folder} is not empty and is not a plainloop run: it has no run.json of ours, "
+            "nor a checkpoint with a copy. Choose a new folder."
+        )
 
 
 def make_demo_folder(folder: Path, fill: Callable[[Path], None]) -> Path:

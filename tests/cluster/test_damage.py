@@ -80,6 +80,14 @@ def test_run_json_is_restored_from_a_checkpoint(job, uninterrupted, tmp_path, da
     assert json.loads((tmp_path / "run.json").read_text())["id"] == run_id
 
 
+@pytest.mark.any_recipe
+def test_a_run_json_that_is_lost_before_any_checkpoint_is_named(job, tmp_path):
+    (tmp_path / "source").mkdir()
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
+    assert "no run.json" in job.run(tmp_path, check=False).error
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n'
+
+
 def test_a_missing_export_is_written_again_and_a_damaged_one_is_named(job, uninterrupted, tmp_path):
     run = shutil.copytree(uninterrupted, tmp_path / "run")
     flags, shard = ("--save-every", 1, "--keep-last", 0), sorted(run.glob("*.safetensors"))[-1]
