@@ -115,9 +115,10 @@ def describe_run(cfg: CommonFlags, fingerprints: Mapping[str, str]) -> dict[str,
 
 def earlier_flags(folder: Path) -> dict[str, Any] | None:
     """Those of the folder's run, unless it has nothing to lose."""
-    if not is_run_folder(folder):
+    earlier = read_run_record(folder)
+    if not earlier:
         return None
-    earlier, metrics = read_run_record(folder), folder / "metrics.jsonl"
+    metrics = folder / "metrics.jsonl"
     has_begun = any(folder.glob("checkpoints/step-*")) or (metrics.exists() and metrics.stat().st_size)
     return earlier.get("flags") if has_begun or earlier.get("finished") else None
 
@@ -139,9 +140,9 @@ def has_finished(
 
     A flag that the script has gained since the run began counts as having had its value in `defaults`.
     """
-    if not is_run_folder(folder):
-        return False
     earlier = read_run_record(folder)
+    if not earlier:
+        return False
     if earlier["format_version"] > FORMAT_VERSION:
         raise UserError(f"{folder} was written by a newer plainloop. Upgrade to use it.")
     if (was := earlier_flags(folder)) is None:
@@ -222,8 +223,7 @@ def record_run(folder: Path, record: dict[str, Any], steps_done: int) -> dict[st
 
 def record_fallbacks(folder: Path) -> None:
     """Adds this job's to those of the run's earlier jobs."""
-    if is_run_folder(folder):
-        record = read_run_record(folder)
+    if record := read_run_record(folder):
         write_json_with_checksum(
             folder / "run.json", record | {"fallbacks": record.get("fallbacks", {}) | fallbacks.taken}
         )
