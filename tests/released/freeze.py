@@ -1,9 +1,9 @@
-"""Record a release, so that tests can hold every later one to it. Run it once, when the commit is released.
+"""Record what a release stores, so that tests can hold every later one to it. Run it once, when the commit is released.
 
     python -m tests.released.freeze COMMIT
 
-It writes tests/released/COMMIT/ with that commit's own code: its scripts, its public names, and an archive for each
-recipe. An archive has the records, a run stopped after step 3, and the losses that the whole run had.
+It writes tests/released/COMMIT/ with that commit's own code. Each job gets an archive with its records, a run stopped
+after step 3, and the losses that the whole run had. exports.json describes the release's export of each stopped run.
 """
 
 import io
@@ -14,32 +14,72 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+from safetensors.torch import load_file
+
 from tests.cases import CASES
+from tests.grpo_audio.stock_models import write_model
 from tests.launcher import ROOT, metrics
 
 HERE = Path(__file__).parent
 STOPPED_AFTER = 3
-# LoRA keeps these checkpoints small, and is a format of its own to hold on to.
-MORE_FLAGS = {"ming": ["--lora-rank", 2], "anole": ["--lora-rank", 2]}
+EXPORT_FLAGS = (f"run/checkpoints/step-{STOPPED_AFTER}", "--save", "exported")
+LORA = ("--lora-rank", 2)  # it keeps a checkpoint small, and is a format of its own to hold on to
+MORE_FLAGS = {"ming": LORA, "anole": LORA, "video_reward_lora": LORA}
 
 
-def prepare(recipe, folder):
-    """The recipe's test job in `folder`, where every path that a run stores is relative."""
-    job = CASES[recipe](folder)
+def omni_job(folder):
+    """Qwen2.5-Omni's parameters have other names in this recipe than in its files."""
+    job = CASES["grpo_audio"](folder)
+    shutil.rmtree(job.model)
+    job.model.mkdir()
+    write_model("qwen2_5_omni", job.model)
+    return replace(job, own_flags=job.own_flags[:-2])  # without the reference model, which is a Qwen2-Audio
+
+
+JOBS = CASES | {"video_reward_lora": CASES["video_reward"], "grpo_audio_omni": omni_job}
+
+
+def prepare(name, folder):
+    """The test job in `folder`, where every path that a run stores is relative."""
+    job = JOBS[name](folder)
     (folder / "reference").symlink_to(ROOT / "tests/reference")
     return job
 
 
-def record_job(recipe, release, folder):
-    def run(*arguments):
-        command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, *arguments]
-        environment = os.environ | {"PYTHONPATH": str(release), "XDG_CACHE_HOME": str(release / "cache")}
-        subprocess.run(list(map(str, command)), cwd=folder, env=environment, check=True)
+def unpack(archive, folder):
+    job = prepare(archive.name.removesuffix(".tar.xz"), folder)
+    with tarfile.open(archive) as stored:
+        stored.extractall(folder, filter="data")
+    return job, json.loads((folder / "expected.json").read_text())
 
-    job = prepare(recipe, folder)
-    flags = [str(flag) for flag in job.flags("run", *MORE_FLAGS.get(recipe, []))]
+
+def weighted_sums(export):
+    """A number for each tensor that changes if any of its values does. Unlike a hash, it allows for rounding."""
+    sums = {}
+    for file in sorted(export.rglob("*.safetensors")):
+        for name, tensor in load_file(file).items():
+            factors = np.random.RandomState(0).standard_normal(tensor.numel())
+            sums[name] = float(tensor.double().flatten().numpy() @ factors) / tensor.numel() ** 0.5
+    return sums
+
+
+def run_python(release, folder, *arguments):
+    environment = os.environ | {"PYTHONPATH": str(release), "XDG_CACHE_HOME": str(release / "cache")}
+    subprocess.run([sys.executable, *map(str, arguments)], cwd=folder, env=environment, check=True)
+
+
+def record_job(name, release, folder):
+    """Returns the names of what is to be stored."""
+
+    def run(*arguments):
+        run_python(release, folder, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, *arguments)
+
+    job = prepare(name, folder)
+    flags = [str(flag) for flag in job.flags("run", *MORE_FLAGS.get(name, []))]
     flags = [flag.removeprefix(f"{folder}/").removeprefix(f"{ROOT}/tests/") for flag in flags]
     shutil.copy(release / job.script, folder)
     run(job.script, *flags, "--stop-after", STOPPED_AFTER)
@@ -47,33 +87,39 @@ def record_job(recipe, release, folder):
     steps = [{key: row[key] for key in ("step", "loss", "grad_norm")} for row in metrics(folder / "finished")]
     (folder / "expected.json").write_text(json.dumps({"flags": flags, "steps": steps}, indent=1))
 
-    # The base model is left out, since `prepare` makes it again from tests/reference.
+    # The base model is left out, since `prepare` makes it again.
     stored = ["run", "expected.json", *(path.name for path in folder.glob("*.jsonl"))]
-    stored += [name for name in ("media", "other.mp4") if (folder / name).exists()]
-    if recipe == "onegen":
+    stored += [name for name in ("media", "other.mp4", "reward.py") if (folder / name).exists()]
+    if name == "onegen":
         run("-m", "recipes.onegen.index", "--load", "finished", "--db-path", "db.jsonl", "--output", "db.index")
         shutil.rmtree(folder / "finished/checkpoints")
         stored += ["finished", "db.index"]
     return stored
 
 
+def write_archives(release, target, scratch):
+    target.mkdir()
+    for name in JOBS:
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        stored = record_job(name, release, folder)
+        with tarfile.open(target / f"{name}.tar.xz", "w:xz") as archive:
+            for path in stored:
+                archive.add(folder / path, path)
+
+
 def main(commit, scratch):
     release, target = scratch / "release", HERE / commit
     with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(["git", "archive", commit], cwd=ROOT))) as tree:
         tree.extractall(release, filter="data")
-    target.mkdir(exist_ok=True)
-    for script in release.glob("train_*.py"):
-        shutil.copy(script, target)
-    names = subprocess.check_output(
-        [sys.executable, HERE / "public_names.py"], cwd=release, env=os.environ | {"PYTHONPATH": str(release)}
-    )
-    (target / "public_names.txt").write_bytes(names)
-    for recipe in CASES:
-        (folder := scratch / recipe).mkdir()
-        stored = record_job(recipe, release, folder)
-        with tarfile.open(target / f"{recipe}.tar.xz", "w:xz") as archive:
-            for name in stored:
-                archive.add(folder / name, name)
+    if not target.exists():  # archives are never written again
+        write_archives(release, target, scratch)
+    exports = {}
+    for archive in sorted(target.glob("*.tar.xz")):
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        job, _ = unpack(archive, folder)
+        run_python(release, folder, "-m", job.export_tool, *EXPORT_FLAGS)
+        exports[archive.name] = weighted_sums(folder / "exported")
+    (target / "exports.json").write_text(json.dumps(exports) + "\n")
 
 
 if __name__ == "__main__":

@@ -4,28 +4,24 @@ import importlib
 import inspect
 import json
 import os
-import tarfile
 from functools import partial, reduce
 
 import pytest
 import torch
 from pytest import approx
 
+from recipes.dpo.reference import FILE, Reference
 from recipes.onegen.search import Index
+from tests.cases import SAMPLES
 from tests.launcher import ROOT, launch, metrics
 from tests.onegen.test_tools import on_cpu
-from tests.released.freeze import HERE, STOPPED_AFTER, prepare
+from tests.released.freeze import EXPORT_FLAGS, HERE, STOPPED_AFTER, unpack, weighted_sums
 
-RELEASES = [path.parent for path in sorted(HERE.glob("*/public_names.txt"))]
+FIRST = HERE / "d7ed3e8"  # its scripts and public names are kept too
+RELEASES = [FIRST, HERE / "50b4fdd"]
 ARCHIVES = [path for release in RELEASES for path in sorted(release.glob("*.tar.xz"))]
+FIRST_ARCHIVES = sorted(FIRST.glob("*.tar.xz"))
 BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-
-
-def unpack(archive, folder):
-    job = prepare(archive.name.removesuffix(".tar.xz"), folder)
-    with tarfile.open(archive) as stored:
-        stored.extractall(folder, filter="data")
-    return job, json.loads((folder / "expected.json").read_text())
 
 
 def assert_the_releases_steps(run, expected):
@@ -37,25 +33,56 @@ def name_of(archive):
     return f"{archive.parent.name}-{archive.name.removesuffix('.tar.xz')}"
 
 
-def test_the_release_is_there():
-    assert [release.name for release in RELEASES] == ["d7ed3e8"] and len(ARCHIVES) == 5
+def assert_resumes(archive, scripts, processes, folder):
+    job, expected = unpack(archive, folder)
+    output = launch(
+        scripts / job.script, *expected["flags"], processes=processes, probe=partial(os.chdir, folder)
+    ).output
+    assert f"Resuming after step {STOPPED_AFTER}" in output and "The trained model is in run" in output
+    assert_the_releases_steps(folder / "run", expected)
+
+
+def test_the_releases_are_there():
+    assert (len(FIRST_ARCHIVES), len(ARCHIVES)) == (5, 14)
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=name_of)
-@pytest.mark.parametrize(("scripts", "processes"), [("released", 2), ("current", 1)])
-def test_a_stopped_run_resumes_to_the_releases_losses(archive, scripts, processes, tmp_path):
-    job, expected = unpack(archive, tmp_path)
-    script = (archive.parent if scripts == "released" else ROOT) / job.script
-    output = launch(script, *expected["flags"], processes=processes, probe=partial(os.chdir, tmp_path)).output
-    assert f"Resuming after step {STOPPED_AFTER}" in output and "The trained model is in run" in output
-    assert_the_releases_steps(tmp_path / "run", expected)
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.ci)])
+def test_a_stopped_run_resumes_to_the_releases_losses(archive, processes, tmp_path):
+    has_dropout = archive.name == "video_reward_lora.tar.xz"  # whose draws are those of the two ranks that began
+    assert_resumes(archive, ROOT, 2 if has_dropout else processes, tmp_path)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("archive", FIRST_ARCHIVES, ids=name_of)
+def test_a_released_script_resumes_its_run(archive, tmp_path):
+    assert_resumes(archive, FIRST, 2, tmp_path)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("archive", sorted(RELEASES[1].glob("*.tar.xz")), ids=name_of)
+def test_a_copy_of_a_released_script_checks_and_resumes_its_run(archive, tmp_path):
+    (copies := tmp_path / "copies").mkdir()
+    job, expected = unpack(archive, copies)
+    script = (copies / "run/source" / job.script).rename(copies / job.script)
+    checked = launch(script, *expected["flags"], "--check", probe=partial(os.chdir, copies))
+    assert "to an epoch" in checked.output
+    (tmp_path / "resumed").mkdir()
+    assert_resumes(archive, copies, 2, tmp_path / "resumed")
+
+
+def test_dpos_stored_reference_opens(tmp_path):
+    unpack(RELEASES[1] / "dpo.tar.xz", tmp_path)
+    reference = Reference.__new__(Reference)
+    reference.path = tmp_path / "run" / FILE
+    assert sorted(sample for line in reference._intact_lines() for sample in line["samples"]) == list(range(SAMPLES))
 
 
 @pytest.mark.parametrize(
     "layout", [("--offload", "--context-parallel", 2), pytest.param(("--expert-parallel", 5), marks=pytest.mark.long)]
 )
 def test_a_released_run_resumes_on_another_layout(tmp_path, layout):
-    job, expected = unpack(RELEASES[0] / "ming.tar.xz", tmp_path)
+    job, expected = unpack(FIRST / "ming.tar.xz", tmp_path)
     output = launch(
         job.script, *expected["flags"], *layout, processes=layout[-1], probe=partial(os.chdir, tmp_path)
     ).output
@@ -63,7 +90,8 @@ def test_a_released_run_resumes_on_another_layout(tmp_path, layout):
     assert_the_releases_steps(tmp_path / "run", expected)
 
 
-@pytest.mark.parametrize("archive", ARCHIVES, ids=name_of)
+@pytest.mark.ci
+@pytest.mark.parametrize("archive", FIRST_ARCHIVES, ids=name_of)
 def test_a_released_script_checks_and_trains_from_the_start(archive, tmp_path):
     job, expected = unpack(archive, tmp_path)
     run = partial(launch, archive.parent / job.script, *expected["flags"], probe=partial(os.chdir, tmp_path))
@@ -73,11 +101,11 @@ def test_a_released_script_checks_and_trains_from_the_start(archive, tmp_path):
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=name_of)
-def test_a_released_checkpoint_exports(archive, tmp_path):
+def test_a_released_checkpoint_exports_the_releases_weights(archive, tmp_path):
     job, _ = unpack(archive, tmp_path)
-    flags = (f"run/checkpoints/step-{STOPPED_AFTER}", "--save", "exported")
-    launch(job.export_tool, *flags, probe=partial(os.chdir, tmp_path))
-    assert list((tmp_path / "exported").glob("*.safetensors"))
+    launch(job.export_tool, *EXPORT_FLAGS, probe=partial(os.chdir, tmp_path))
+    expected = json.loads((archive.parent / "exports.json").read_text())[archive.name]
+    assert weighted_sums(tmp_path / "exported") == approx(expected, abs=1e-7)  # a step moves a weight by about 1e-4
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
@@ -128,9 +156,8 @@ def test_what_counts_as_a_break(function, breaks):
     assert bool(why_calls_break("(a, b=..., *, c=...)", function)) == breaks
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
-def test_every_public_name_imports_and_takes_its_arguments(release):
-    lines, broken = (release / "public_names.txt").read_text().splitlines(), {}
+def test_every_public_name_imports_and_takes_its_arguments():
+    lines, broken = (FIRST / "public_names.txt").read_text().splitlines(), {}
     for line in lines:
         module, _, entry = line.partition(":")
         name, bracket, arguments = entry.partition("(")
