@@ -49,7 +49,7 @@ def discs(colours: list[str], random: np.random.RandomState) -> list[Image.Image
 def write_clip(path: Path, frames: list[Image.Image]) -> None:
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", rate=1)
-        stream.width = stream.height = SIDE
+        stream.codec_context.width = stream.codec_context.height = SIDE
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_image(frame)))
         container.mux(stream.encode())

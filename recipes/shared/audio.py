@@ -11,6 +11,7 @@ import av
 import numpy as np
 
 from common.errors import MediaError
+from recipes.shared.media_containers import open_container
 from recipes.shared.media_paths import MediaFile
 
 RATE = 16000  # what the model takes, in Hz
@@ -100,19 +101,20 @@ def _decode(audio: MediaFile | bytes, longest_seconds: float) -> tuple[np.ndarra
     with _opened(audio) as (container, stream, is_truncated):
         if is_truncated:
             raise ValueError("it is truncated")
-        if stream.rate not in RATES:
-            raise ValueError(f"its rate is {stream.rate:,} Hz, and the limits are {RATES[0]:,} to {RATES[-1]:,}")
+        rate = stream.codec_context.sample_rate
+        if rate not in RATES:
+            raise ValueError(f"its rate is {rate:,} Hz, and the limits are {RATES[0]:,} to {RATES[-1]:,}")
         pieces = []
         count = 0
         for frame in _float_frames(container, stream):
             pieces.append(frame.to_ndarray().reshape(frame.samples, -1))  # (samples, channels)
             count += frame.samples
-            if count > longest_seconds * stream.rate:
+            if count > longest_seconds * rate:
                 break
         seconds = min(float((stream.duration or 0) * stream.time_base), longest_seconds)
-        if container.format.name == "flac" and count < 0.99 * seconds * stream.rate:
+        if container.format.name == "flac" and count < 0.99 * seconds * rate:
             raise ValueError("it is truncated")
-        return np.concatenate(pieces or [np.zeros((0, 1), np.float32)]).T, stream.rate
+        return np.concatenate(pieces or [np.zeros((0, 1), np.float32)]).T, rate
 
 
 def _float_frames(container: Any, stream: Any) -> Iterator[Any]:
@@ -145,10 +147,10 @@ def _opened(audio: MediaFile | bytes, header_only: bool = False) -> Iterator[tup
             header = file.read(4096)
             size = file.seek(0, io.SEEK_END)
             file.seek(0)
-            options = {"protocol_whitelist": "none"}  # a playlist can name other sources
+            options = {}
             if header_only and header.startswith(b"RIFF"):  # FFmpeg would search the samples for a hidden codec
                 options["probesize"] = "32"
-            with av.open(file, "r", options=options, metadata_errors="ignore") as container:
+            with open_container(file, **options) as container:
                 if not container.streams.audio or container.streams.audio[0].codec_context is None:
                     raise ValueError("it has no sound that FFmpeg knows")
                 yield container, container.streams.audio[0], size < _stated_size(header)

@@ -56,9 +56,9 @@ def write_video(path: Path, frames: Iterable[np.ndarray], rate: int, codec: str 
         options = {"mbtree": "0"} | options  # with it, the same small frames now and then give another file
     with av.open(str(path), "w") as container:
         stream: Any = container.add_stream(codec, Fraction(rate), options)
-        stream.pix_fmt = {"gif": "rgb8", "libx264rgb": "rgb24"}.get(codec, "yuv420p")
+        stream.codec_context.pix_fmt = {"gif": "rgb8", "libx264rgb": "rgb24"}.get(codec, "yuv420p")
         for number, pixels in enumerate(frames):
             if number == 0:
-                stream.height, stream.width = pixels.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = pixels.shape[:2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         container.mux(stream.encode())

@@ -29,6 +29,8 @@ from recipes.video_reward.scorer import Scorer
 from tests.launcher import ROOT
 from tests.video_reward.helpers import REFERENCE, moving_pattern, short_prompts
 
+pytestmark = pytest.mark.every_version
+
 FAILING = ROOT / "tests/failing_inputs"
 RED, GREEN, BLUE, WHITE = (1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 1, 1)
 GREY_STEP = 12  # frame n of a generated clip is a grey of n times this
@@ -98,8 +100,18 @@ FORMATS = {
     ids=["held-last", "held-first", "mixed", "constant"],
 )
 def test_each_moment_shows_the_frame_that_a_player_would(tmp_path, name, tenths):
+    if int(av.__version__.partition(".")[0]) >= 19 and name in ("b-frames.mp4", "late.mp4") and tenths[-1] > 1:
+        pytest.skip("this PyAV does not write how long the last frame is held. The next test reads a file that has it")
     write_timed(tmp_path / name, tenths, **FORMATS[name])
-    video = probe(tmp_path / name)
+    assert_shows(probe(tmp_path / name), tenths)
+
+
+def test_b_frames_as_older_and_newer_muxers_time_them():
+    assert_shows(probe(FAILING / "held-last-b-frames.mp4"), [1] * 9 + [31])
+    assert_shows(probe(FAILING / "overlong-track.mp4"), [30] + [1] * 10)
+
+
+def assert_shows(video, tenths):
     assert (video.frames, video.rate) == (sum(tenths), approx(10))
     on_screen = np.repeat(range(len(tenths)), tenths)
     for moments in (range(video.frames), FrameRule().indices(video.frames, video.rate)):

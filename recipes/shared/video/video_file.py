@@ -14,10 +14,11 @@ from av.video.reformatter import VideoReformatter
 
 from common.data.limits import MOST_PIXELS
 from common.errors import MediaError
+from recipes.shared.media_containers import open_container
 from recipes.shared.media_paths import MediaFile, size_of
 from recipes.shared.video.colours import HLG, PQ, on_white, tone_map
 from recipes.shared.video.mp4_file import stated_seconds
-from recipes.shared.video.timing import steady_clip
+from recipes.shared.video.timing import MOST_ERROR_OF_LAST_DURATION, steady_clip
 from recipes.shared.video.webp_file import decode_animation, is_webp, read_animation
 
 MOST_FRAMES = 10**6
@@ -112,8 +113,9 @@ def _probe_packets(path: MediaFile) -> Video:
             keyframes = []  # times cannot be trusted to find a frame
         steady = steady_clip(*_timeline(path, spans, kind, stream), stream.time_base)
         frames, rate, starts = steady or (count, rate, [])
-        video = Video(path, frames, rate, stream.height, stream.width, times, keyframes, starts)
-        return video._replace(is_hdr=stream.codec_context.color_trc in (PQ, HLG), has_alpha=_has_alpha(stream))
+        codec = stream.codec_context
+        video = Video(path, frames, rate, codec.height, codec.width, times, keyframes, starts)
+        return video._replace(is_hdr=codec.color_trc in (PQ, HLG), has_alpha=_has_alpha(stream))
 
 
 def _timeline(path: MediaFile, spans: list[tuple[Any, int]], kind: str, stream: Any) -> tuple[list[int], int]:
@@ -132,7 +134,9 @@ def _timeline(path: MediaFile, spans: list[tuple[Any, int]], kind: str, stream: 
         duration = stream.duration
         if stream.codec_context.has_b_frames:
             stated = round(stated_seconds(path, stream.index) / stream.time_base)
-            duration = max(duration, stated) if stated else 0  # a fragmented file states none
+            # A fragmented file states none. Newer FFmpeg can write a track that is longer than its edit list shows.
+            is_overlong = (duration - stated) * stream.time_base > MOST_ERROR_OF_LAST_DURATION
+            duration = stated if is_overlong or not stated else max(duration, stated)
         last_duration = times[0] + duration - times[-1]
     if stream.codec_context.name not in DRAWN_OVER_EACH_OTHER:  # a video's last duration is often left out
         shortest = min(later - earlier for earlier, later in pairwise(sorted(distinct)))
@@ -162,11 +166,12 @@ def _is_truncated(path: MediaFile, container: Any, stream: Any, packets: int, en
         return True
     if "matroska" in kind and end < 0.9 * promised_seconds - 0.5:
         return True
-    if kind != "gif":
+    if kind not in DRAWN_OVER_EACH_OTHER:
         return False
     with path.open("rb") as file:
         file.seek(max(0, size_of(path) - 2**16))
-        return not file.read().rstrip(b"\0\r\n ").endswith(b"\0;")  # the format's trailer
+        tail = file.read()  # it holds the format's trailer
+    return b"IEND" not in tail if kind == "apng" else not tail.rstrip(b"\0\r\n ").endswith(b"\0;")
 
 
 def read_frames(video: Video, indices: Sequence[int], shrink: Shrink = lambda pixels: pixels) -> np.ndarray:
@@ -289,11 +294,7 @@ def _packets(container: Any, stream: Any) -> Iterator[Any]:
 
 @contextmanager
 def _opened(path: MediaFile) -> Iterator[tuple[Any, Any]]:
-    # A playlist can name other sources. None is allowed.
-    with (
-        path.open("rb") as file,
-        av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container,
-    ):
+    with path.open("rb") as file, open_container(file) as container:
         if (stream := container.streams.best("video")) is None or stream.codec_context is None:
             raise ValueError("it has no video stream that FFmpeg knows")
         yield container, stream
