@@ -28,15 +28,34 @@ def run_and_capture(work: Callable[[], None]) -> Callable[[], None]:
 
     The graph is valid until the next call, which reuses its memory.
     """
+    again, wait = _try_to_capture(work)
+    if not wait:
+        return again
+
+    # Compiling and tuning kernels wait for the device too, but only in the first run. So the second one decides.
+    decided: Callable[[], None] | None = None
+
+    def decide_then_repeat() -> None:
+        nonlocal decided
+        if decided:
+            decided()
+            return
+        decided, wait = _try_to_capture(work)
+        if wait:
+            fallbacks.note("eager_decoding", f"its step waits for the device at {wait}")
+
+    return decide_then_repeat
+
+
+def _try_to_capture(work: Callable[[], None]) -> tuple[Callable[[], None], str | None]:
+    """Runs the work once. Returns its graph; or the work itself, and the place at which it waited."""
     workspace = _workspace()
     workspace.stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(workspace.stream):
         wait = _first_wait_in(work)  # also the warm-up, which capture needs on the stream that it will use
         again = work if wait else _capture(work, workspace)
     torch.cuda.current_stream().wait_stream(workspace.stream)
-    if wait:
-        fallbacks.note("eager_decoding", f"its step waits for the device at {wait}")
-    return again
+    return again, wait
 
 
 def _first_wait_in(work: Callable[[], None]) -> str | None:
