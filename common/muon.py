@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from common.adamw import AdamW
 from common.distributed.expert_parallel import experts_of
 from common.distributed.sharding import local_rows
 
@@ -23,30 +24,24 @@ def matrices_in_blocks(model: Any) -> dict[nn.Parameter, int]:
     return matrices | {weight: count for module, count in experts_of(model).items() for weight in module.parameters()}
 
 
-class MuonWithAdamW(torch.optim.AdamW):
+class MuonWithAdamW(AdamW):
     """Groups with `is_muon` take Muon's step. It is scaled to the size of AdamW's, so that one rate serves both."""
 
     def __init__(self, groups: list[dict[str, Any]], matrices: Mapping[nn.Parameter, int], **options: Any) -> None:
         super().__init__(groups, **options)
         self.matrices = matrices
 
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        groups = self.param_groups
-        self.param_groups = [group for group in groups if not group["is_muon"]]
-        try:
-            super().step(closure)
-        finally:
-            self.param_groups = groups
-        for group in groups:
-            weights = [weight for weight in group["params"] if group["is_muon"] and weight.grad is not None]
-            # A matrix must be whole to be orthogonalised, so each rank takes one at a time. Like sizes go together.
-            weights.sort(key=torch.numel)
-            ranks = _ranks_holding(weights[0]) if weights else 1
-            for start in range(0, len(weights), ranks):
-                self._update(weights[start : start + ranks], group)
+    def update(self, group: dict[str, Any], weights: list[Any]) -> None:
+        if not group["is_muon"]:
+            super().update(group, weights)
+            return
+        # A matrix must be whole to be orthogonalised, so each rank takes one at a time. Like sizes go together.
+        weights = sorted(weights, key=torch.numel)
+        ranks = _ranks_holding(weights[0]) if weights else 1
+        for start in range(0, len(weights), ranks):
+            self._orthogonal_update(weights[start : start + ranks], group)
 
-    def _update(self, weights: list[nn.Parameter], group: Mapping[str, Any]) -> None:
+    def _orthogonal_update(self, weights: list[nn.Parameter], group: Mapping[str, Any]) -> None:
         directions = []
         for weight in weights:
             state: Any = self.state[weight]

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from common.adamw import AdamW
 from common.distributed.replicas import replicas_of
-from common.distributed.sharding import groups_holding_slices, local_rows, reshard
+from common.distributed.sharding import groups_holding_slices, local_slice, reshard
 from common.flags import OptimizerFlags
 from common.muon import MuonWithAdamW, matrices_in_blocks
 from common.pretrained.new_tokens import NEW_ROWS
@@ -48,7 +50,7 @@ def build_optimizer(
     fused = trained[0][1].device.type != "npu"  # torch_npu does not promise its fused kernel for sharded tensors
     options: Any = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": weight_decay, "fused": fused}
     if kind == "adamw":
-        return torch.optim.AdamW(groups, **options)
+        return AdamW(groups, **options)
     matrices, split_groups = matrices_in_blocks(model), []
     for group, is_muon in product(groups, (True, False)):
         if own := [parameter for parameter in group["params"] if (parameter in matrices) == is_muon]:
@@ -104,22 +106,23 @@ class GradientNorms:
 def clip_gradients(model: nn.Module, max_norm: float) -> GradientNorms:
     """Scale the gradients down to a total norm of `max_norm` (0: leave them). Every rank must call this."""
     slices: dict[str, Tensor] = {}
-    names_by_groups = defaultdict(list)  # gradients that are sharded alike share their all-reduce
+    names_by_sharding = defaultdict(list)  # gradients that are sharded alike share their all-reduce
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             if parameter.grad is None:  # a tower in a step without pictures: its moments still decay
                 parameter.grad = torch.zeros_like(parameter)
-            slices[name], _ = local_rows(parameter.grad)
-            names_by_groups[groups_holding_slices(parameter.grad)].append(name)
+            slices[name] = local_slice(parameter.grad)
+            sharding = (parameter.device_mesh, parameter.placements) if isinstance(parameter, DTensor) else None
+            names_by_sharding[sharding].append(name)
     if replicas := replicas_of(model):
         replicas.sum_gradients(slices.values())
 
     squares: dict[str, float] = {}
-    for groups, names in names_by_groups.items():
+    for names in names_by_sharding.values():
         sums_of_squares = torch.stack(_norms([slices[name] for name in names])).square()  # (gradients,)
-        for group in groups:
-            mesh = model.get_parameter(names[0]).device_mesh  # type: ignore[attr-defined]
-            sums_of_squares = sums_of_squares.to(mesh.device_type)  # under --offload, the gradients are on the host
+        first: Any = model.get_parameter(names[0])
+        for group in groups_holding_slices(first):
+            sums_of_squares = sums_of_squares.to(first.device_mesh.device_type)  # --offload has them on the host
             dist.all_reduce(sums_of_squares, group=group)
         squares.update(zip(names, sums_of_squares.tolist(), strict=True))
     norms = GradientNorms(squares)

@@ -187,6 +187,11 @@ def fill_rows(parameter: Tensor, rows: Tensor) -> None:
     local[: len(mine)].copy_(mine)
 
 
+def local_slice(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that may be sharded. For use without gradients."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def local_rows(parameter: Tensor) -> tuple[Tensor, int]:
     """This rank's slice of a parameter or gradient, and the row of the whole at which it starts."""
     if not isinstance(parameter, DTensor):
