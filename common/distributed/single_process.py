@@ -2,14 +2,18 @@
 
 From outside it behaves as under FSDP: parameters and their gradients are DTensors, and the layers see plain
 tensors in the compute type only during a forward or backward pass through the root.
+
+The passes of a step share one cast. Its copies go with the next optimizer step, or when a weight has been changed.
 """
 
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves
 
 
@@ -17,24 +21,33 @@ class _Weight:
     """A parameter, and the plain tensor that stands in for it. They share their memory unless their types differ."""
 
     def __init__(self, original: nn.Parameter, mesh: DeviceMesh, dtype: torch.dtype) -> None:
-        self.mesh, self.values = mesh, original.detach()
-        self.stored = nn.Parameter(self._as_dtensor(self.values), original.requires_grad)
+        self.mesh = mesh
+        self.stored = nn.Parameter(self._as_dtensor(original.detach()), original.requires_grad)
+        with torch.no_grad():
+            self.values: Tensor = self.stored.to_local().detach()  # type: ignore[attr-defined]
         self.working = nn.Parameter(self.values.to(dtype), original.requires_grad)
         self.is_copy = self.values.dtype != dtype
+        self.cast_from = self.version  # of the values that the copy holds
         self.places: list[tuple[nn.Module, str]] = []  # two, if the weight is tied
         if original.requires_grad:
             self.working.register_post_accumulate_grad_hook(self._take_gradient)
 
+    @property
+    def version(self) -> tuple[int, int]:
+        """Autograd's counts of in-place changes. They miss fused optimizers, and changes through `data`."""
+        return self.stored._version, self.values._version
+
     def show_working(self) -> None:
         storage = self.working.untyped_storage()
-        if self.is_copy and storage.size() == 0:
-            storage.resize_(self.working.nbytes)
+        if self.is_copy and (storage.size() == 0 or self.cast_from != self.version):
+            if storage.size() == 0:
+                storage.resize_(self.working.nbytes)
             self.working.data.copy_(self.values)  # through `data`, or autograd would refuse what it saved earlier
+            self.cast_from = self.version
         for module, name in self.places:
             module._parameters[name] = self.working
 
     def show_stored(self) -> None:
-        self._free_copy()
         for module, name in self.places:
             module._parameters[name] = self.stored
 
@@ -45,10 +58,8 @@ class _Weight:
             self.stored.grad = self._as_dtensor(gradient.to(self.values.dtype))
         else:
             self.stored.grad.to_local().add_(gradient)  # type: ignore[attr-defined]
-        if working.ndim > 1:  # a bias can get its gradient before its block has been recomputed
-            self._free_copy()
 
-    def _free_copy(self) -> None:
+    def free_copy(self) -> None:
         if self.is_copy:
             self.working.untyped_storage().resize_(0)
 
@@ -65,18 +76,36 @@ class WorkingWeights:
             for name, parameter in module.named_parameters(recurse=False):
                 if parameter not in weights:
                     weights[parameter] = _Weight(parameter, mesh, dtype)
-                    weights[parameter].show_stored()  # frees the copy at once, so that only one exists at a time
+                    weights[parameter].free_copy()  # at once, so that only one exists at a time
                 weights[parameter].places.append((module, name))
         self.weights = list(weights.values())
         self.reshard()
+        _all_working_weights.add(self)
         model.register_forward_pre_hook(self._before_forward)
         model.register_forward_hook(self._after_forward, always_call=True)
 
     def unshard(self) -> None:
+        if not self._is_accumulating():
+            self.free_copies()
+        self._show_working()
+
+    def reshard(self) -> None:
+        self.free_copies()
+        self._show_stored()
+
+    def free_copies(self) -> None:
+        for weight in self.weights:
+            weight.free_copy()
+
+    def _is_accumulating(self) -> bool:
+        """Whether a step is under way. Between two steps, a script may have changed the weights in any way."""
+        return any(weight.stored.grad is not None for weight in self.weights)
+
+    def _show_working(self) -> None:
         for weight in self.weights:
             weight.show_working()
 
-    def reshard(self) -> None:
+    def _show_stored(self) -> None:
         for weight in self.weights:
             weight.show_stored()
 
@@ -88,8 +117,20 @@ class WorkingWeights:
         for output in differentiable:
             output.register_hook(self._before_backward)
         if not differentiable:
-            self.reshard()
+            self._show_stored()
+            if not self._is_accumulating():
+                self.free_copies()
 
     def _before_backward(self, gradient: Tensor) -> None:
-        self.unshard()  # another pass may have come between
-        torch.autograd.Variable._execution_engine.queue_callback(self.reshard)
+        self._show_working()  # another pass may have come between
+        torch.autograd.Variable._execution_engine.queue_callback(self._show_stored)
+
+
+_all_working_weights: weakref.WeakSet[WorkingWeights] = weakref.WeakSet()
+
+
+@register_optimizer_step_pre_hook
+def _free_copies_before_an_update(*unused: Any) -> None:
+    """For every optimizer, also one that a script has built itself."""
+    for weights in _all_working_weights:
+        weights.free_copies()

@@ -1,17 +1,22 @@
 """One process does without FSDP. Its gradients must be those of a plain model, in any order of passes."""
 
 import copy
+import json
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from common.distributed.sharding import distribute, gathered, local_rows
+from common.distributed.sharding import distribute, gathered, local_rows, reshard
 from common.distributed.world import join_world
 from common.flags import CommonFlags, compute_dtype
+from tests.cases import CASES
 from tests.launcher import launch
+
+pytestmark = pytest.mark.every_version
 
 
 class Model(nn.Module):
@@ -68,9 +73,63 @@ def test_gradients_are_a_plain_models(precision, passes):
     assert "compared" in launch(__file__, precision, passes).output
 
 
+def _print_casts():
+    from common.distributed.single_process import _Weight
+
+    show_working = _Weight.show_working
+
+    class PrintCopies(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            print("cast;" * (operation is torch.ops.aten.copy_.default), end="", flush=True)
+            return operation(*args, **(kwargs or {}))
+
+    def counting(weight):
+        with PrintCopies():
+            show_working(weight)
+
+    _Weight.show_working = counting
+
+
+def test_a_step_casts_each_weight_once_however_many_passes_it_has(tmp_path):
+    flags = ("--precision", "bf16", "--micro-batch-size", 1, "--stop-after", 2)
+    output = CASES["anole"](tmp_path).run(tmp_path / "run", *flags, probe=_print_casts).output
+    trained = json.loads((tmp_path / "run/checkpoints/step-2/state.json").read_text())["trained"]
+    assert output.count("cast;") == 2 * len(trained)  # and not four times as many
+
+
+def change_between_passes(way, world):
+    """Gradients are left in place, as if the step were still under way."""
+    model, ids = Model(), torch.arange(9)
+    distribute(model, [model.block], CommonFlags(precision="bf16"), world)
+    for weight in model.parameters():
+        local_rows(weight)[0].uniform_(-1, 1)
+    model(ids).backward()
+    with torch.no_grad():
+        if way == "fused_optimizer":
+            torch.optim.AdamW([model.head.weight], lr=0.5, fused=True).step()
+        elif way == "in_place":
+            model.head.weight.mul_(2)
+        elif way == "own_slice":
+            local_rows(model.head.weight)[0].mul_(2)
+        else:
+            model.head.weight.data.mul_(2)
+            model.zero_grad()
+    found = model(ids)
+    reshard(model)
+    assert found == model(ids)
+
+
+@pytest.mark.parametrize("way", ["fused_optimizer", "in_place", "own_slice", "through_data_between_steps"])
+def test_no_pass_sees_a_stale_cast(way):
+    assert "compared" in launch(__file__, "change", way).output
+
+
 if __name__ == "__main__":
     import sys
 
     with join_world() as world:
-        compare(sys.argv[1], globals()[sys.argv[2]], world)
+        if sys.argv[1] == "change":
+            change_between_passes(sys.argv[2], world)
+        else:
+            compare(sys.argv[1], globals()[sys.argv[2]], world)
         print("compared", flush=True)
