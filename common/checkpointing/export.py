@@ -18,6 +18,7 @@ from common.checkpointing.companions import copy_companions, files_under
 from common.checkpointing.export_check import check_export
 from common.checkpointing.rounding import round_stochastically
 from common.checkpointing.run_folder import is_run_folder
+from common.data.workers import every_core
 from common.distributed.sharding import reshard
 from common.distributed.world import World
 from common.errors import UserError, list_problems
@@ -59,7 +60,8 @@ def export_on_main(model: nn.Module, world: World, write: Callable[[TrainedWeigh
                 yield name, parameter.detach().to(world.device).full_tensor()  # type: ignore[attr-defined]
 
     if world.is_main:
-        write(gathered())
+        with every_core():
+            write(gathered())
     else:
         for _ in gathered():
             pass
@@ -150,7 +152,7 @@ def changed_weights(
     for name, whole in trained:
         awaited.discard(name)
         if merged:
-            adapter[name] = whole.cpu()
+            adapter[name] = whole if is_lora_weight(name) else whole.cpu()  # so they are merged on the device
         if not is_lora_weight(name):
             yield name, whole
     if missing := sorted(awaited - layout.keys()):
@@ -160,7 +162,8 @@ def changed_weights(
         whole = torch.cat([source.read(key) for key in stored.keys])
         yield name, whole.mT if stored.transposed else whole
     for name in merged:  # onto the stored weight, which may be more exact than the bf16 one in memory
-        yield name, source.read(layout[name][0].keys[0]).float() + lora_update(model, name, adapter)
+        update = lora_update(model, name, adapter)
+        yield name, update.add_(source.read(layout[name][0].keys[0]).to(update.device))
     if merged:
         save_adapter(model, adapter, staging / "adapter")
 

@@ -39,7 +39,8 @@ def _is_finite(folder: ModelFolder, key: str) -> bool:
     stored = folder.tensors[key]
     rows_at_once = max(1, READ_ELEMENTS // math.prod(stored.shape[1:]))
     starts = range(0, stored.shape[0], rows_at_once)
-    return all(folder.read(key, start, start + rows_at_once).isfinite().all() for start in starts)
+    extremes = (folder.read(key, start, start + rows_at_once).aminmax() for start in starts)  # a NaN reaches both
+    return all(math.isfinite(lowest) and math.isfinite(highest) for lowest, highest in extremes)
 
 
 def list_export(folder: Path) -> dict[str, int | None]:
