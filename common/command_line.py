@@ -39,19 +39,15 @@ def parse_flags(
     fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     aliases = getattr(cls, "flag_aliases", {})
     args = [_our_spelling(arg, aliases) for arg in (sys.argv[1:] if args is None else args)]
+    answer_help_or_refuse_unknown(cls, description, args)
     words = {arg.partition("=")[0] for arg in args}
     given = {name for name in fields if flag_name(name) in words}
-    switch_names = {name for name in fields if fields[name].type in SWITCH_TYPES}
-    if {"-h", "--help"} & set(args):
-        notify(format_help(cls, description or "", switch_names, aliases))
-        sys.exit(0)
-    _refuse_unknown(args, [*map(flag_name, fields), *map(flag_name, aliases)])
     args = _join_repeats(
         args, fields, getattr(cls, "flags_taking_several_files", CommonFlags.flags_taking_several_files)
     )
     if _take_values(args, "--keep-best")[1] == []:
         raise UserError("--keep-best takes the name of a validation metric, as in --keep-best val_loss.")
-    args, switches = _take_switches(args, {flag_name(name): name for name in switch_names})
+    args, switches = _take_switches(args, {flag_name(name): name for name in _switches_of(cls)})
     try:
         # Every rank parses, so a complaint must go the way of every UserError to be printed once.
         with contextlib.redirect_stderr(complaint := io.StringIO()):
@@ -69,6 +65,19 @@ def parse_flags(
         _fill_in(flags, implied, given)
         flags.validate()
     return flags
+
+
+def answer_help_or_refuse_unknown(cls: Any, description: str | None, args: Sequence[str]) -> None:
+    aliases = getattr(cls, "flag_aliases", {})
+    if {"-h", "--help"} & set(args):
+        notify(format_help(cls, description or "", _switches_of(cls), aliases))
+        sys.exit(0)
+    known = [*(field.name for field in dataclasses.fields(cls)), *aliases]
+    _refuse_unknown([_our_spelling(arg, aliases) for arg in args], list(map(flag_name, known)))
+
+
+def _switches_of(cls: Any) -> set[str]:
+    return {field.name for field in dataclasses.fields(cls) if field.type in SWITCH_TYPES}
 
 
 def _fill_in(flags: CommonFlags, defaults: Mapping[str, Any], given: set[str]) -> None:
@@ -176,7 +185,8 @@ def _read_headings_and_help(cls: Any) -> tuple[dict[str, str], dict[str, str]]:
     sources = []
     for owner in filter(dataclasses.is_dataclass, cls.__mro__):
         with contextlib.suppress(OSError, TypeError):  # a class typed at a prompt has no source
-            sources.append(textwrap.dedent(inspect.getsource(owner)))  # type: ignore[arg-type]
+            source = vars(owner).get("source_text") or inspect.getsource(owner)  # type: ignore[arg-type]
+            sources.append(textwrap.dedent(source))
     scripts = [script.read_text() for script in getattr(cls, "flags_explained_in", ()) if script.is_file()]
 
     headings: dict[str, str] = {}

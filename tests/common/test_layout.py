@@ -7,8 +7,10 @@ from tests.launcher import ROOT, python
 
 ORDER = [
     *("common._moved", "common.errors", "common.files", "common.flags", "common.command_line"),
+    "common.early_help",
     *(
         "common.distributed",
+        "common.adamw",
         "common.muon",
         "common.data",
         "common.pretrained",
