@@ -21,7 +21,7 @@ from common.data.records import read_records
 from common.distributed.world import World, join_world
 from common.flags import compute_dtype
 from common.pretrained.hub import find_folder
-from common.pretrained.lora import add_lora, initialise_lora
+from common.pretrained.lora import add_peft_layers, initialise_lora
 from common.reporting.metrics import Metrics
 from common.reporting.speed import StepTimer
 from recipes.grpo_audio.completions import FILE
@@ -38,7 +38,7 @@ def main(style: str, cfg: Config, world: World) -> None:
     model.model.audio_tower.embed_positions.requires_grad_(False)
     if cfg.lora_rank:
         layers = model.model.language_model.layers.named_modules(prefix="model.language_model.layers")
-        add_lora(model, [name for name, layer in layers if isinstance(layer, nn.Linear)], cfg)
+        add_peft_layers(model, [name for name, layer in layers if isinstance(layer, nn.Linear)], cfg)
         for module in model.modules():
             if isinstance(module, nn.Linear) and module.weight.is_meta:
                 module.to_empty(device=device)

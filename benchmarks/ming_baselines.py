@@ -119,7 +119,7 @@ def main(style: str, cfg: Config, world: World) -> None:
         parameter.data = model.read_weight(name, source).to(world.device, torch.float32 if is_stock else dtype)
 
     data = ChatData(cfg.data_path, MingChat(source.path, config), cfg.load, cfg, world, max_length=cfg.seq_length)
-    plan = plan_passes(data.lengths, 1, cfg.micro_batch_tokens, None if is_stock else 1)
+    plan = plan_passes(data.lengths, 1, cfg.pass_tokens, None if is_stock else 1)
     batches = [
         to_device(data.collate([data.load(one) for one in samples], samples), world.device) for (samples,) in plan
     ]

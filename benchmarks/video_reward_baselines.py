@@ -25,7 +25,7 @@ from common.distributed.sharding import allocate, parameters_on_meta
 from common.distributed.world import World, join_world
 from common.flags import compute_dtype
 from common.pretrained.hub import find_folder
-from common.pretrained.lora import add_lora, initialise_lora, is_lora_weight, name_without_lora
+from common.pretrained.lora import add_peft_layers, initialise_lora, is_lora_weight, name_without_lora
 from recipes.video_reward.backbones import PIXELS
 from recipes.video_reward.clips import Clips
 from recipes.video_reward.data import Batch, open_data
@@ -56,7 +56,7 @@ class Baseline(nn.Module):
         if is_stock:
             decoder.config._attn_implementation = self.model.visual.config._attn_implementation = PACKED_ATTENTION
         layers = decoder.layers.named_modules(prefix="model.language_model.layers")
-        add_lora(self, [name for name, layer in layers if isinstance(layer, nn.Linear)], cfg)
+        add_peft_layers(self, [name for name, layer in layers if isinstance(layer, nn.Linear)], cfg)
         for module in (self.model.visual, self.rm_head, decoder.embed_tokens):
             module.requires_grad_(True)
         self.blocks = [*self.model.visual.blocks, *decoder.layers]

@@ -2,17 +2,18 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import varlen
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
-from common.distributed import fallbacks, npu
+from common.distributed import attention_kernels, fallbacks, npu
 from common.distributed.context_parallel import heads_for_tokens, tokens_for_heads
 
 # Set this as a config's `_attn_implementation` after building the model. transformers' vision
@@ -27,10 +28,6 @@ CAUSAL_FROM_THE_FIRST, CAUSAL_FROM_THE_LAST = 1, 2
 
 # torch 2.11 takes fewer key heads than query heads as they come; later releases want to be told.
 _GROUPED_QUERY = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-
-# Releases after 2.11 send attention that is not causal to cuDNN, which builds a plan for each new shape
-# (42 to 70 ms, by pytorch/pytorch#191576). Our shapes change with every pass. torch has no switch for this.
-varlen._should_use_cudnn = lambda device_index: False  # type: ignore[assignment]
 
 
 def sample_boundaries(lengths: Sequence[int]) -> Tensor:
@@ -134,6 +131,8 @@ def _attend(
     query, key, value = (x.squeeze(0).transpose(0, 1).contiguous() for x in (query, key, value))
     if on_npu:
         return npu.fused_attention(query, key, value, boundaries, scale or query.size(-1) ** -0.5, is_causal)[None]
+    if "cudnn" in attention_kernels.in_use and not sliding_window and shared_keys is None:
+        return attention_kernels.cudnn_or_flash(query, key, value, boundaries, longest, is_causal, scale)[0][None]
     window = (sliding_window - 1 if sliding_window else -1, 0 if is_causal else -1)
     options: dict[str, Any] = _GROUPED_QUERY if key.size(1) != query.size(1) else {}
     # With more keys than queries, the flash kernel aligns its causal mask and its window at the last of each.
@@ -207,9 +206,11 @@ def _per_sample(
             mask = q.new_ones(q.size(2), k.size(2), dtype=torch.bool)
             mask = mask.tril(prefix) if is_causal else mask
             mask = mask.triu(prefix + 1 - sliding_window) if sliding_window else mask
-        output = F.scaled_dot_product_attention(
-            q, k, v, mask, dropout, is_causal=is_causal and mask is None, scale=scale, enable_gqa=True
-        )
+        avoids_flash = dropout and "flash_attention_3" in attention_kernels.in_use  # which has no dropout
+        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if avoids_flash else nullcontext():
+            output = F.scaled_dot_product_attention(
+                q, k, v, mask, dropout, is_causal=is_causal and mask is None, scale=scale, enable_gqa=True
+            )
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1)
 

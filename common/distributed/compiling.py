@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import sympy
 import torch
 import torch._dynamo
 import torch._functorch.config
@@ -14,34 +13,25 @@ import torch._inductor.config
 import torch.fx.experimental._config
 from torch import Tensor
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn, get_hash_for_files
-from torch.fx import Graph, GraphModule
+from torch._inductor.custom_graph_pass import CustomPartitionerFn, get_hash_for_files
+from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
-FULL_LENGTH = 4096  # tokens; kernels are chosen for passes of at least this size
 # torch itself never recomputes ordinary matrix products, but does not know that these are as costly.
-COSTLY_OPERATIONS = ("grouped_mm", "scaled_mm", "attn", "attention", "sort", "topk", "exchange")
+COSTLY_OPERATIONS = ("grouped_mm", "scaled_mm", "adapted_mm", "attn", "attention", "sort", "topk", "exchange")
 
 
 def compile_for_any_length(forward: Callable[..., Any]) -> Callable[..., Any]:
     """One graph serves every packed length, so no row needs padding. Widths stay fixed."""
     configure_compiler()
     compiled = torch.compile(forward, dynamic=True)
-    full_passes = PlanForFullPasses()
 
     def run(*args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
             for tensor in value if isinstance(value, tuple) else (value,):
                 if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.ndim > 1:
                     torch._dynamo.mark_static(tensor, tensor.ndim - 1)
-        try:
-            with torch._inductor.config.patch(joint_custom_pre_pass=full_passes):  # decoding's graphs do without
-                return compiled(*args, **kwargs)
-        except AssertionError as error:
-            # An edited block may have kernels that suit only long passes. It then gets a graph for this length.
-            if "Guard failed on the same frame" not in str(error):
-                raise
-            return compiled(*args, **kwargs)
+        return compiled(*args, **kwargs)
 
     return run
 
@@ -72,27 +62,6 @@ class RecomputeCheapOperations(CustomPartitionerFn):
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         with torch._functorch.config.patch(aggressive_recomputation=True):
             return min_cut_rematerialization_partition(gm, joint_inputs, **options)
-
-    def uuid(self) -> bytes:
-        return get_hash_for_files((__file__,))
-
-
-class PlanForFullPasses(CustomGraphPass):
-    """Inductor picks its kernels for the sizes of the first pass, which may be a filler of two tokens.
-
-    This replaces the example length that it plans for. The graph's guards still decide where it is valid.
-    """
-
-    def __call__(self, graph: Graph) -> None:
-        for node in graph.find_nodes(op="placeholder"):
-            tensor = node.meta.get("val")
-            if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.ndim > 1):
-                continue
-            length = tensor.size(-2)  # of (..., tokens, width)
-            # The CPU's kernels for long passes are not valid for short ones.
-            if not tensor.is_cpu and isinstance(length, torch.SymInt) and length.node.expr.is_Symbol:
-                examples, symbol = length.node.shape_env.backed_var_to_val, length.node.expr
-                examples[symbol] = max(examples[symbol], sympy.Integer(FULL_LENGTH))
 
     def uuid(self) -> bytes:
         return get_hash_for_files((__file__,))

@@ -3,7 +3,6 @@
 A bf16 product is summed in float32 and rounded once. Widening its factors first gives the same sum.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,15 +18,16 @@ def lacks_bf16_instructions(device: torch.device) -> bool:
 
 def multiply_in_float32(block: nn.Module) -> None:
     for layer in block.modules():
-        if type(layer) is nn.Linear and not hasattr(layer, "packings"):  # --quantize-frozen has its own forward
-            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+        if type(layer) is nn.Linear:
+            layer.__class__ = WidenedLinear
 
 
-def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
-    return _WidenedLinear.apply(x, layer.weight, layer.bias)
+class WidenedLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return _WidenedProduct.apply(x, self.weight, self.bias)
 
 
-class _WidenedLinear(torch.autograd.Function):
+class _WidenedProduct(torch.autograd.Function):
     """Autograd alone would keep the float32 copies for the backward pass."""
 
     @staticmethod

@@ -1,4 +1,8 @@
-"""Which linear layers --float8 and --quantize-frozen apply to."""
+"""Which linear layers --float8, --quantize-frozen and the padding of odd widths apply to.
+
+Each gives a layer another class, never a `forward` of its own. torch 2.11 tells such functions apart by their
+identity, and so would compile every block anew.
+"""
 
 from torch import nn
 

@@ -1,6 +1,5 @@
 """Checking the flags that change a model's layout against the ranks and the model, and setting them up."""
 
-from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -49,9 +48,10 @@ def check_layout(model: Any, cfg: CommonFlags, world: World) -> None:
         raise UserError("--quantize-frozen applies to the blocks that LoRA adapts, so it needs --lora-rank.")
 
 
-def lower_precision(model: Any, cfg: DeviceFlags, device: torch.device, adapted: Container[int] | None = None) -> None:
-    """Apply --float8 and --quantize-frozen to a model without weights. A reference is told the policy's `adapted`."""
+def lower_precision(model: Any, cfg: DeviceFlags, device: torch.device, policy: Any = None) -> None:
+    """Apply --float8 and --quantize-frozen to a model without weights. A frozen reference is given its `policy`."""
+    dtype = compute_dtype(cfg.precision, device)
     if common_flag(cfg, "float8"):
-        use_float8(model, device)
+        use_float8(model, device, dtype, policy)
     if kind := common_flag(cfg, "quantize_frozen"):
-        quantize_frozen(model, kind, compute_dtype(cfg.precision, device), adapted or adapted_blocks(model))
+        quantize_frozen(model, kind, dtype, adapted_blocks(policy or model))

@@ -8,7 +8,7 @@ The bytes are held in a frozen parameter of the compute type, with the matrix's 
 import math
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -125,12 +125,12 @@ def quantize_frozen(model: Any, kind: str, dtype: torch.dtype, block_numbers: Co
             continue
         for layer in large_linear_layers(block).values():
             if not layer.weight.requires_grad:
-                _reshape(layer, "weight", bits, dtype)
-                layer.forward = partial(_linear_forward, layer)  # type: ignore[method-assign]
+                store_packed(layer, "weight", Packing(bits, layer.in_features, nf4_levels()), dtype)
+                layer.__class__ = QuantizedLinear
         for module in (module for module in block.modules() if module in experts):
             for name, stack in list(module.named_parameters()):
                 if not stack.requires_grad:
-                    _reshape(module, name, bits, dtype)
+                    store_packed(module, name, Packing(bits, stack.size(-1), nf4_levels()), dtype)
 
 
 def packings_of(module: nn.Module) -> dict[str, Packing]:
@@ -148,17 +148,18 @@ def weights_with_their_shapes(model: nn.Module) -> Iterator[tuple[str, nn.Module
             yield f"{prefix}.{name}".removeprefix("."), module, shown
 
 
-def _reshape(module: nn.Module, name: str, bits: int, dtype: torch.dtype) -> None:
+def store_packed(module: nn.Module, name: str, packing: Any, dtype: torch.dtype) -> None:
+    """Give a parameter its packed shape. Loading then calls the `packing`'s `pack` on its rows."""
     weight = module.get_parameter(name)
-    packing = Packing(bits, weight.size(-1), nf4_levels())
     vars(module)["packings"] = packings_of(module) | {name: packing}
     packed = torch.empty(*weight.shape[:-1], packing.packed_width(dtype), dtype=dtype, device="meta")
     setattr(module, name, nn.Parameter(packed, requires_grad=False))
 
 
-def _linear_forward(layer: Any, x: Tensor) -> Tensor:
-    product = PackedProduct.apply(_linear, layer.packings["weight"], x, layer.weight)
-    return product if layer.bias is None else product + layer.bias
+class QuantizedLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        product = PackedProduct.apply(_linear, packings_of(self)["weight"], x, self.weight)
+        return product if self.bias is None else product + self.bias
 
 
 def _linear(x: Tensor, matrix: Tensor) -> Tensor:

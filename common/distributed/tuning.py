@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from common.distributed.aligned_widths import pad_odd_widths
+from common.distributed.attention_kernels import choose_attention_kernels
 from common.distributed.compiling import compile_for_any_length
 from common.distributed.compiling import (
     keep_compile_caches_on_the_node as keep_compile_caches_on_the_node,  # a released name
@@ -21,7 +23,7 @@ from common.flags import DeviceFlags, compute_dtype
 def tune_blocks(blocks: Iterable[nn.Module], cfg: DeviceFlags, device: torch.device) -> None:
     """Apply --recompute, --compile, --no-compile and --deterministic.
 
-    Only `forward` is replaced, so parameters keep their names and FSDP's hooks stay outside the graph.
+    Only a block's `forward` is replaced, so parameters keep their names and FSDP's hooks stay outside the graph.
     """
     if cfg.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -30,9 +32,14 @@ def tune_blocks(blocks: Iterable[nn.Module], cfg: DeviceFlags, device: torch.dev
         # Graphs are tied to the thread count, and the thread that recomputes inherits the 1 that
         # the loader's pinning thread sets. With another count here, each block would compile twice.
         torch.set_num_threads(1)
+    is_bf16 = compute_dtype(cfg.precision, device) == torch.bfloat16
+    if is_bf16 and device.type == "cuda" and not cfg.deterministic:
+        choose_attention_kernels(device)
     for block in blocks:
-        if compute_dtype(cfg.precision, device) == torch.bfloat16 and lacks_bf16_instructions(device):
+        if is_bf16 and lacks_bf16_instructions(device):
             multiply_in_float32(block)
+        if is_bf16 and device.type in ("cuda", "meta"):  # the meta device stands for a GPU
+            pad_odd_widths(block)
         if should_compile(cfg, device):
             compile_block(block, compile_for_any_length)
         if cfg.recompute and not getattr(block, "recomputes_by_itself", False):

@@ -20,6 +20,15 @@ from common.pretrained.new_tokens import NEW_ROWS
 
 def add_lora(model: nn.Module, targets: list[str], cfg: LoraFlags, use_rslora: bool = False) -> None:
     """Wrap the named linear layers. Afterwards only their adapters require gradients."""
+    from common.pretrained.lora_layer import AdaptedLinear  # it imports peft
+
+    add_peft_layers(model, targets, cfg, use_rslora)
+    for layer in model.modules():
+        if type(layer) is AdaptedLinear.__base__:
+            layer.__class__ = AdaptedLinear
+
+
+def add_peft_layers(model: nn.Module, targets: list[str], cfg: LoraFlags, use_rslora: bool = False) -> None:
     from peft import LoraConfig, inject_adapter_in_model  # takes seconds to import
 
     config = LoraConfig(

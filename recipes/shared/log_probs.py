@@ -1,4 +1,4 @@
-"""Log-probabilities of target tokens, without the logits of a whole batch in memory."""
+"""Log-probabilities of target tokens, computed in chunks so that the logits take only the memory that is left."""
 
 import math
 
@@ -7,8 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from common.distributed.aligned_widths import aligned
+from common.distributed.device_memory import room_left
+
 CHUNK_LOGITS = 2**29  # 1 GiB in bf16
-MOST_LOGITS_KEPT = 2**26  # for the backward pass: 0.25 GiB in float32
+MOST_LOGITS_KEPT = 2**26  # whatever memory is left: 0.25 GiB in float32
 
 
 def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
@@ -21,31 +24,67 @@ class TargetLogProbs(nn.Module):
 
     recomputes_by_itself = True  # so --recompute leaves it alone
     logit_cap: float | None = None
+    recomputed_bytes = 0  # the most logits of one pass that were not kept, which a projection of memory reads
 
     def forward(self, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
-        logits = soft_capped(F.linear(hidden, head).float(), self.logit_cap)  # (targets, vocabulary)
-        if temperature != 1:
-            logits = logits / temperature
-        return -F.cross_entropy(logits, targets, reduction="none")
+        if head.requires_grad or not hidden.requires_grad:
+            return -F.cross_entropy(_tempered(self._logits(hidden, head), temperature), targets, reduction="none")
+
+        # A frozen head has no gradient of its own. So each target's gradient for its hidden state is found now,
+        # and the backward pass only has to scale it.
+        with torch.no_grad():
+            logits = self._logits(hidden, head)  # (targets, vocabulary)
+            all_log_probs = _tempered(logits, temperature).log_softmax(-1)
+            log_probs = all_log_probs.gather(1, targets[:, None])[:, 0]
+            is_target = torch.arange(len(head), device=head.device) == targets[:, None]
+            logit_gradients = all_log_probs.exp_().neg_().add_(is_target)  # in place, for eager code's memory
+            if self.logit_cap:
+                logit_gradients = logit_gradients * (1 - (logits / self.logit_cap).square())
+            gradients = _aligned(logit_gradients.to(head.dtype), -1) @ _aligned(head, -2)  # (targets, width)
+        surrogate = (hidden.float() * gradients).sum(-1) / temperature
+        return log_probs + (surrogate - surrogate.detach())  # adds zero, and the gradient
+
+    def _logits(self, hidden: Tensor, head: Tensor) -> Tensor:
+        logits = F.linear(hidden, _aligned(head, -2))[:, : len(head)]
+        return soft_capped(logits.float(), self.logit_cap)
 
     def in_chunks(self, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """(targets,) from hidden (targets, width), head (vocabulary, width) and targets (targets,).
 
-        Unless the logits are few, the backward pass computes each chunk's again. Taking the head's gradient
-        in the forward pass would spare that, but it depends on how the caller is going to weight each token.
+        A head that trains needs its logits in the backward pass, since its gradient depends on how the caller
+        weights each token. They are kept while they fit, and the later chunks' are computed again.
         """
         count = len(targets)
         if count < 2:  # torch.compile would make separate graphs for 0 and 1 rows
             hidden, targets = F.pad(hidden, (0, 0, 0, 2)), F.pad(targets, (0, 2))
         logit_count = len(targets) * len(head)
         chunks = min(math.ceil(logit_count / CHUNK_LOGITS), len(targets) // 2)
-        log_probs = []
+        needs_logits = head.requires_grad and torch.is_grad_enabled()
+        log_probs, recomputed_bytes = [], 0
         for rows, wanted in zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True):
             # Copies, since a view's offset and the size of its base would become conditions of the compiled graph.
             inputs = rows.clone(), head, wanted.clone(), temperature
-            if logit_count <= MOST_LOGITS_KEPT:
+            if not needs_logits or logit_count <= MOST_LOGITS_KEPT or _has_room_for(len(rows), head):
                 log_probs.append(self(*inputs))
             else:
                 log_probs.append(checkpoint(self, *inputs, use_reentrant=False, preserve_rng_state=False))
+                recomputed_bytes += len(rows) * len(head) * head.element_size()
+        self.recomputed_bytes = max(self.recomputed_bytes, recomputed_bytes)
         # A copy, since FSDP warns of a view: changing one in place would skip its backward hook.
         return torch.cat(log_probs)[:count].clone()
+
+
+def _has_room_for(rows: int, head: Tensor) -> bool:
+    """A pass holds the most memory just here, and its backward pass begins by freeing these logits."""
+    if head.is_cpu or head.is_meta:
+        return False
+    chunk_bytes = rows * len(head) * head.element_size()
+    return room_left(head.device) > 3 * chunk_bytes + 2 * head.nbytes  # they, the next chunk's, and the gradients
+
+
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    return logits if temperature == 1 else logits / temperature
+
+
+def _aligned(x: Tensor, axis: int) -> Tensor:
+    return x if x.is_cpu else aligned(x, axis)

@@ -42,8 +42,7 @@ class PackedLayer(nn.Module):
         """oneDNN's fused kernels have no backward pass, so they are for a frozen tower."""
         tensors = (x, *self.parameters())
         needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        is_plain = type(self.mlp.fc1) is type(self.mlp.fc2) is nn.Linear  # and not wrapped by LoRA
-        is_plain = is_plain and not hasattr(self.mlp.fc1, "packings")  # nor packed by --quantize-frozen
+        is_plain = type(self.mlp.fc1) is type(self.mlp.fc2) is nn.Linear  # neither adapted nor packed
         is_plain &= self.mlp.config.hidden_act == "gelu_pytorch_tanh"
         has_kernel = torch.backends.mkldnn.is_available() and x.dtype in _FUSED_TYPES
         return is_plain and has_kernel and not needs_gradient

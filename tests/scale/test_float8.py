@@ -5,6 +5,7 @@ import torch
 from pytest import approx
 
 from common.distributed.float8 import check_float8, pause_float8, use_float8
+from common.distributed.quantized import packings_of
 from common.errors import UserError
 from tests.cases import CASES
 from tests.launcher import launch, metrics
@@ -44,6 +45,37 @@ def test_the_three_products(tokens):
     torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias)
 
 
+def by_rows(x):
+    scales = x.abs().amax(1, keepdim=True) / 448
+    return (x / scales).to(torch.float8_e4m3fn).float() * scales
+
+
+def test_a_frozen_weight_is_cast_once_and_takes_half_the_room():
+    torch.manual_seed(0)
+    model = small_model(width=1024).requires_grad_(False)
+    weight, bias = model.blocks[0][0].weight.data, model.blocks[0][0].bias.data
+    use_float8(model, CPU, torch.float32)
+    layer = model.blocks[0][0]
+    layer.weight = torch.nn.Parameter(packings_of(layer)["weight"].pack(weight, torch.float32), requires_grad=False)
+    assert layer.weight.nbytes == 48 * (1024 + 128) and not layer.weight.isnan().any()
+
+    x, upstream = torch.randn(37, 1024, requires_grad=True), torch.randn(37, 48)
+    (output := layer(x)).backward(upstream)
+    expected, gradient = by_rows(x.detach()) @ by_rows(weight).T + bias, upstream @ by_rows(weight)
+    assert (output - expected).norm() < 0.004 * expected.norm()  # the product comes in bf16
+    assert (x.grad - gradient).norm() < 0.04 * gradient.norm()
+    assert torch.equal(layer(x[5:9]), output[5:9])  # whatever else is in the pass
+
+
+def test_lora_on_frozen_float8_weights_is_the_same_on_any_layout(tmp_path):
+    job, flags = CASES["anole"](tmp_path), ("--lora-rank", 2, "--train-iters", 3, "--lr", 1e-3)
+    job.run(tmp_path / "exact", *flags)
+    for processes in (1, 3):
+        job.run(tmp_path / f"on-{processes}", *flags, "--float8", processes=processes)
+    exact, one, three = ([row["loss"] for row in metrics(tmp_path / run)] for run in ("exact", "on-1", "on-3"))
+    assert three == approx(one, rel=2e-3) and one == approx(exact, rel=0.03) and one != approx(exact, rel=1e-5)
+
+
 def test_a_card_or_a_model_without_float8_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A100")
@@ -60,7 +92,7 @@ def test_every_recipe_stays_near_its_exact_run(tmp_path, recipe):
     job.run(tmp_path / "run", "--train-iters", 2, "--float8", processes=2)
     exact, found = (metrics(tmp_path / name)[0] for name in ("exact", "run"))
     assert found["grad_norm"] == approx(exact["grad_norm"], rel=0.2)
-    assert found["grad_norm"] != approx(exact["grad_norm"], rel=1e-4)
+    assert any(found[key] != approx(exact[key], rel=1e-4) for key in ("grad_norm", job.loss_of_weights))
     assert found["loss"] == approx(exact["loss"], rel=0.05)  # DPO's reference rounds as its policy does
 
 
