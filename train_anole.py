@@ -24,6 +24,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+import common.early_help  # noqa: F401  (answers --help at once, before torch is loaded)
+
 import torch
 from torch import Tensor
 
@@ -33,7 +35,7 @@ from common.distributed import World
 from common.errors import UserError
 from common.flags import UNSET, CommonFlags, NeededNumber
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.training import Loop, report_check, start_job, start_run, training_loop
+from common.training import Loop, Work, report_check, start_job, start_run, training_loop
 from recipes.anole import demo
 from recipes.anole.data import TokenData, open_data
 from recipes.anole.model import Anole, Mode
@@ -167,10 +169,11 @@ def main(cfg: Config, world: World) -> None:
     captions = read_captions(cfg.sample_prompts)
     check_can_draw(start.weights, captions)
     train_data, val_data = open_data(cfg, start.row_maker, world)  # checks every record
+    batches, cache = partial(heaviest_batches, train_data), drawing_bytes(start.weights, captions, cfg.precision)
+    work = Work(batches, lambda batch: summed_loss(model, batch).sum(), cache_bytes=cache)
     if cfg.check:
-        batches, cache = partial(heaviest_batches, train_data), drawing_bytes(start.weights, captions, cfg.precision)
-        report_check(start, train_data, batches, lambda batch: summed_loss(model, batch).sum(), cache_bytes=cache)
-    elif run := start_run(start, train_data):  # None if the run in --save has no steps left
+        report_check(start, train_data, *work)
+    elif run := start_run(start, train_data, work):  # None if the run in --save has no steps left
         start.load_sharded()
         if train(cfg, run, model, train_data, val_data, captions):
             start.export(run)

@@ -24,6 +24,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+import common.early_help  # noqa: F401  (answers --help at once, before torch is loaded)
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,7 +34,7 @@ from common.checkpointing import Run
 from common.data import heaviest_batches, to_device, validation_batches
 from common.distributed import World
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.training import report_check, start_job, start_run, training_loop
+from common.training import Work, report_check, start_job, start_run, training_loop
 from recipes.dpo import demo
 from recipes.dpo.data import PairData, count_chosen_tokens, open_pairs
 from recipes.dpo.reference import Reference, sum_by_pair
@@ -163,10 +165,11 @@ def main(cfg: Config, world: World) -> None:
     start.add_audio_tower_for(train_data, val_data)  # only if they have sound
     model = start.model  # without weights yet, and frozen except for what --train names
     start.check(cfg.rates())
+    batches = partial(heaviest_batches, train_data, also_by=train_data.tokens_around_pictures())
+    work = Work(batches, lambda batch: pair_terms(model, batch, None, cfg)["preference_loss"].sum())
     if cfg.check:
-        batches = partial(heaviest_batches, train_data, also_by=train_data.tokens_around_pictures())
-        report_check(start, train_data, batches, lambda one: pair_terms(model, one, None, cfg)["preference_loss"].sum())
-    elif run := start_run(start, train_data):  # None if the run in --save has no steps left
+        report_check(start, train_data, *work)
+    elif run := start_run(start, train_data, work):  # None if the run in --save has no steps left
         start.load_sharded()
         if train(cfg, run, model, train_data, val_data):
             start.export(run)

@@ -21,6 +21,8 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Annotated, Literal
 
+import common.early_help  # noqa: F401  (answers --help at once, before torch is loaded)
+
 import torch
 import tyro
 from torch import Tensor
@@ -29,7 +31,7 @@ from common.checkpointing import Run
 from common.data import to_device
 from common.distributed import World
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.training import report_check, start_job, start_run, training_loop
+from common.training import Work, report_check, start_job, start_run, training_loop
 from recipes.grpo import demo
 from recipes.grpo.data import PromptData, open_prompts
 from recipes.grpo.flags import check_grpo_flags
@@ -208,10 +210,12 @@ def main(cfg: Config, world: World) -> None:
     start.add_reference(train_data, val_data)
     start.check(cfg.rates())
     rollouts = Rollouts(start.policy, start.rewards, train_data, cfg, world)
+    batches, cache = partial(heaviest_batches, train_data), cache_bytes(model, train_data, val_data, cfg, world)
+    judges = start.rewards.model_bytes()
+    work = Work(batches, lambda batch: model(batch, cfg.temperature).log_probs.sum(), start.reference, cache, judges)
     if cfg.check:
-        batches, cache = partial(heaviest_batches, train_data), cache_bytes(model, train_data, val_data, cfg, world)
-        report_check(start, train_data, batches, lambda batch: model(batch).log_probs.sum(), start.reference, cache)
-    elif run := start_run(start, train_data):  # None if the run in --save has no steps left
+        report_check(start, train_data, *work)
+    elif run := start_run(start, train_data, work):  # None if the run in --save has no steps left
         start.load_sharded()
         if train(cfg, run, start, rollouts, val_data):
             start.export(run)

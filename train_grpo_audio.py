@@ -32,6 +32,8 @@ from pathlib import Path
 from statistics import stdev
 from typing import Annotated, Any, Literal, NamedTuple
 
+import common.early_help  # noqa: F401  (answers --help at once, before torch is loaded)
+
 import torch
 import tyro
 from torch import Tensor
@@ -43,7 +45,7 @@ from common.errors import UserError
 from common.flags import UNSET, NeededCount
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
 from common.reporting.source_losses import SourceLosses
-from common.training import report_check, start_job, start_run, training_loop
+from common.training import Work, report_check, start_job, start_run, training_loop
 from recipes.grpo_audio import demo
 from recipes.grpo_audio.batch import Batch, Completion, PromptWithCompletions
 from recipes.grpo_audio.completions import CompletionLog, Group, Replay, rewards_by_source
@@ -406,12 +408,11 @@ def main(cfg: Config, world: World) -> None:
     train_data, val_data = open_data(cfg, maker, world)  # checks every row
     epoch = Epoch(train_data, cfg)
     replay = Replay(cfg.replay, train_data) if cfg.replay else None
+    batches, cache = partial(heaviest_batches, model, epoch), cache_bytes(model, epoch, val_data, cfg, world)
+    work = Work(batches, lambda batch: robust_objective(model, Pass(batch), cfg).losses.sum(), reference, cache)
     if cfg.check:
-        batches, cache = partial(heaviest_batches, model, epoch), cache_bytes(model, epoch, val_data, cfg, world)
-        report_check(
-            start, epoch, batches, lambda one: robust_objective(model, Pass(one), cfg).losses.sum(), reference, cache
-        )
-    elif run := start_run(start, epoch):  # None if the run in --save has no steps left
+        report_check(start, epoch, *work)
+    elif run := start_run(start, epoch, work):  # None if the run in --save has no steps left
         start.load_sharded()
         if train(cfg, run, model, reference, epoch, val_data, rewards, replay):
             start.export(run)

@@ -23,6 +23,8 @@ import math
 from dataclasses import dataclass, field
 from functools import partial
 
+import common.early_help  # noqa: F401  (answers --help at once, before torch is loaded)
+
 import torch
 from torch import Tensor
 
@@ -31,7 +33,7 @@ from common.data import heaviest_batches, to_device, validation_batches
 from common.distributed import World
 from common.flags import CommonFlags
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.training import Loop, report_check, start_job, start_run, training_loop
+from common.training import Loop, Work, report_check, start_job, start_run, training_loop
 from recipes.ming import demo
 from recipes.ming.validation_answers import ValidationAnswers, answer_metrics
 from recipes.shared.vlm.balancing import step_expert_counts
@@ -208,11 +210,12 @@ def main(cfg: Config, world: World) -> None:
     if cfg.router_aux_loss:
         model.report_router_probabilities()
     answers = ValidationAnswers(start, val_data) if cfg.val_generate and val_data else None
+    batches = partial(heaviest_batches, train_data, also_by=train_data.tokens_around_pictures())
+    cache_bytes = answers.cache_bytes() if answers else 0
+    work = Work(batches, lambda batch: summed_loss(model, batch)[0], cache_bytes=cache_bytes)
     if cfg.check:
-        batches = partial(heaviest_batches, train_data, also_by=train_data.tokens_around_pictures())
-        cache_bytes = answers.cache_bytes() if answers else 0
-        report_check(start, train_data, batches, lambda batch: summed_loss(model, batch)[0], cache_bytes=cache_bytes)
-    elif run := start_run(start, train_data):  # None if the run in --save has no steps left
+        report_check(start, train_data, *work)
+    elif run := start_run(start, train_data, work):  # None if the run in --save has no steps left
         start.load_sharded()
         if train(cfg, run, model, train_data, val_data, answers):
             start.export(run)

@@ -25,6 +25,8 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+import common.early_help  # noqa: F401  (answers --help at once, before torch is loaded)
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -35,7 +37,7 @@ from common.distributed import World
 from common.errors import UserError
 from common.flags import UNSET, NeededCount, NeededPath
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.training import Loop, report_check, start_job, start_run, training_loop
+from common.training import Loop, Work, report_check, start_job, start_run, training_loop
 from recipes.onegen import demo
 from recipes.onegen.batch import Batch
 from recipes.onegen.bundles import Anchors, Bundle, heaviest_batches, training_bundles, validation_bundles
@@ -264,10 +266,10 @@ def main(cfg: Config, world: World) -> None:
     train_data, val_data = open_data(cfg, start.source.vocabulary, world)  # checks every record
     if cfg.lambda_r and train_data.has_lost_every_anchor:
         raise UserError("no marker has a positive and negatives, so retrieval cannot learn. To go on: --lambda-r 0.")
+    work = Work(partial(heaviest_batches, train_data), lambda one: torch.cat([x.flatten() for x in model(one)]).sum())
     if cfg.check:
-        batches = partial(heaviest_batches, train_data)
-        report_check(start, train_data, batches, lambda batch: torch.cat([x.flatten() for x in model(batch)]).sum())
-    elif run := start_run(start, train_data):  # None if the run in --save has no steps left
+        report_check(start, train_data, *work)
+    elif run := start_run(start, train_data, work):  # None if the run in --save has no steps left
         start.load_sharded()
         if train(cfg, run, model, train_data, val_data):
             start.export(run)

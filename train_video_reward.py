@@ -25,6 +25,8 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+import common.early_help  # noqa: F401  (answers --help at once, before torch is loaded)
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -34,7 +36,7 @@ from common.data import heaviest_batches, to_device, validation_batches
 from common.distributed import World
 from common.flags import UNSET, HiddenSwitch, NeededCount, NeededNumber, Switch
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
-from common.training import Loop, report_check, start_job, start_run, training_loop
+from common.training import Loop, Work, report_check, start_job, start_run, training_loop
 from recipes.video_reward import demo
 from recipes.video_reward.accuracy import accuracy_scores
 from recipes.video_reward.data import Batch, PairData, open_data
@@ -295,10 +297,10 @@ def main(cfg: Config, world: World) -> None:
     start.check(cfg.rates())
     train_data, val_data = open_data(pairs, start.source, cfg, world)  # checks every row and every clip's packets
     cfg.set_intervals(sum(train_data.mix.per_epoch))  # from --eval-epochs and the like
+    work = Work(partial(heaviest_batches, train_data), lambda batch: model(batch.clips).sum())
     if cfg.check:
-        batches = partial(heaviest_batches, train_data)
-        report_check(start, train_data, batches, lambda batch: model(batch.clips).sum())
-    elif run := start_run(start, train_data):  # None if the run in --save has no steps left
+        report_check(start, train_data, *work)
+    elif run := start_run(start, train_data, work):  # None if the run in --save has no steps left
         start.load_sharded()
         if train(cfg, run, model, train_data, val_data):
             start.export(run)

@@ -58,8 +58,8 @@ def ming_job(folder: Path, cfg: CommonFlags, world: World) -> Job:
     """Four samples of 2,048 tokens, each with a picture of 1,024. The tower is frozen."""
     ming.write_workload(replace(ming.WORKLOADS["lora-80gb"], samples=4, lengths=(2048, 2048)), folder)
     build, chat = _chat_model(ModelFolder(folder / "model"), cfg)
-    data = ChatData(folder / "data.jsonl", chat, "", cfg, world, max_length=min(2048, cfg.micro_batch_tokens))
-    samples = list(range(min(4, math.ceil(cfg.micro_batch_tokens / 2048))))
+    data = ChatData(folder / "data.jsonl", chat, "", cfg, world, max_length=min(2048, cfg.pass_tokens))
+    samples = list(range(min(4, math.ceil(cfg.pass_tokens / 2048))))
     batch = data.collate([data.load(n) for n in samples], samples)
     return Job(build, batch, sum(batch.lengths), _chat_flops)
 

@@ -12,11 +12,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-import torch
 import tyro
 
 from common._moved import ReleasedFlagOrder
 from common.errors import UserError, suggestion
+
+if TYPE_CHECKING:
+    import torch
 
 Precision = Literal["auto", "bf16", "fp32"]
 
@@ -36,6 +38,7 @@ else:
 # A flag that was given several files holds them in one Path, joined by this. No file has that name, so code that
 # opens the Path itself fails, where it would otherwise read one of the files and silently leave out the others.
 BETWEEN_FILES = " | "
+PLAIN_PASS_TOKENS = 8192  # where passes are not sized from a GPU's memory
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 Switch = Annotated[bool, tyro.conf.FlagConversionOff]  # for one that is on by default, and so is given a value
 HiddenSwitch = tyro.conf.Suppress[bool | None]
@@ -83,8 +86,8 @@ class BatchFlags:
     """Samples per optimizer step, over all ranks."""
     micro_batch_size: int | None = None
     """Most samples in one forward pass. It changes the memory, and the results only through dropout."""
-    micro_batch_tokens: int = 8192
-    """Most tokens in one forward pass; a longer sample goes alone. Lower it to save memory."""
+    micro_batch_tokens: int | None = None
+    """Most tokens in one forward pass; a longer sample goes alone. Default: what a GPU's memory allows, or 8192."""
     train_iters: int | None = None
     """Length of the run in optimizer steps."""
     epochs: float | None = None
@@ -93,6 +96,11 @@ class BatchFlags:
     """Seeds the sample order, new weights and dropout."""
     no_shuffle: bool = False
     """Take the samples in the file's order."""
+
+    @property
+    def pass_tokens(self) -> int:
+        """--micro-batch-tokens, also before a run has filled it in."""
+        return self.micro_batch_tokens or PLAIN_PASS_TOKENS
 
 
 @dataclass
@@ -190,7 +198,7 @@ class RunFlags:
     devices: int | None = field(default=None, kw_only=True)
     """With --check: project the peak memory on so many GPUs. Default: one for each process."""
     device_memory: float | None = field(default=None, kw_only=True)
-    """With --check: the GB of one GPU, which the job is to fit. Default: this machine's GPU's, or else 80."""
+    """The GB of one GPU, for which passes are sized. Default: what is free on it; under --check without one, 80."""
     dry_run: bool = False
     """Rehearse the heaviest step, a validation, a save and a reload; print what the run will need."""
     profile: bool = False
@@ -279,8 +287,6 @@ class CommonFlags(LoraFlags, ReadingFlags, BatchFlags, OptimizerFlags, DeviceFla
                 raise UserError(f"{flag_name(name)} must be at least 1.")
         if common_flag(self, "device_memory") is not None:
             self.require_range(0.001, math.inf, "device_memory")
-            if not self.check:
-                raise UserError("--device-memory is for --check. A run uses whatever memory its devices have.")
         if common_flag(self, "float8") and common_flag(self, "quantize_frozen"):
             raise UserError("give --float8 or --quantize-frozen, not both: each would round the same weights.")
         if common_flag(self, "float8") and importlib.util.find_spec("torchao") is None:
@@ -349,7 +355,9 @@ def parse_duration(text: str) -> float:
     raise UserError(f"--time-limit takes a time such as 90s, 45m, 3.5h, 2d or 3:50:00; not {text!r}.")
 
 
-def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+def compute_dtype(precision: Precision, device: "torch.device") -> "torch.dtype":
+    import torch  # not at the top, since --help reads this module and should not wait for it
+
     if precision == "auto":
         return torch.float32 if device.type == "cpu" else torch.bfloat16
     return torch.bfloat16 if precision == "bf16" else torch.float32

@@ -3,8 +3,9 @@
 with start_job(Config, __doc__) as (cfg, world):           # reads the flags, and joins the other ranks
     start = ...                                            # a `StartingModel`, which has no weights yet
     start.check(rates)                                     # do the weight files fit it, and what trains?
-    report_check(...)                                      # under --check, instead of all that follows
-    run = start_run(start, data)                           # opens the run folder, and finds the step to go on from
+    work = Work(heaviest_batches, loss_of)                 # from which the memory is projected
+    report_check(start, data, *work)                       # under --check, instead of all that follows
+    run = start_run(start, data, work)                     # opens the run folder, and finds the step to go on from
     start.load_sharded()                                   # reads the weights
     with training_loop(run, model, optimizer) as loop:     # restores the last checkpoint
         for step, micro_batches in loop.batches(data):
@@ -19,7 +20,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -30,15 +32,14 @@ from common.checkpointing.free_space import check_disk
 from common.checkpointing.rescue import ValidationRescue
 from common.checkpointing.run import Run, checked_save_folder, open_run
 from common.command_line import parse_flags
-from common.data.loader import Packable, training_batches
+from common.data.loader import Packable, to_device, training_batches
 from common.data.mix import mix_of
 from common.distributed.job import errors_end_the_job
 from common.distributed.layout import check_layout, lower_precision, with_shared_samples
-from common.distributed.quantized import adapted_blocks
 from common.distributed.replicas import replicas_of
-from common.distributed.sharding import distribute
+from common.distributed.sharding import distribute, reshard
 from common.distributed.stopping import StopRequests
-from common.distributed.tuning import tune_blocks, tuned_modules
+from common.distributed.tuning import should_compile, tune_blocks, tuned_modules
 from common.distributed.world import World, join_world
 from common.flags import CommonFlags, common_flag
 from common.pretrained.lora import initialise_lora
@@ -47,9 +48,10 @@ from common.pretrained.model_folder import Weights
 from common.pretrained.weights import Layout, load_weights, match_layout
 from common.reporting import fitting
 from common.reporting.dry_run import report_rehearsal
-from common.reporting.fitting import ProjectedJob
 from common.reporting.metrics import Metrics
+from common.reporting.pass_size import settle_pass_size
 from common.reporting.profiling import profiled
+from common.reporting.projected_job import ProjectedJob
 from common.reporting.source_losses import SourceLosses
 from common.reporting.speed import StepTimer
 from common.reporting.summaries import ShownSamples, describe_plan, describe_training
@@ -104,7 +106,7 @@ class StartingModel(ABC):
     def shard_and_load(self, model: Any, weights: Weights) -> Layout:
         """For the model itself, and for a frozen reference, which must round as it does."""
         layout = match_layout(model, weights, model.stored_as)
-        lower_precision(model, self.cfg, self.world.device, adapted_blocks(self.model))
+        lower_precision(model, self.cfg, self.world.device, policy=self.model)
         tune_blocks(tuned_modules(model), self.cfg, self.world.device)
         distribute(model, model.blocks, self.cfg, self.world)
         load_weights(model, weights, layout)
@@ -119,39 +121,58 @@ class StartingModel(ABC):
         self.world.print(f"The trained model is in {run.folder}")
 
 
-def report_check(
-    start: StartingModel,
-    data: ShownSamples,
-    heaviest_batches: Callable[[Any, World], Sequence[Any]] | Sequence[Any],
-    loss_of: Callable[[Any], Tensor],
-    reference: nn.Module | None = None,
-    cache_bytes: int = 0,
-) -> None:
-    """For --check: print one sample, the run's length and each GPU's projected peak memory.
+class Work(NamedTuple):
+    """What a script does on each device, as far as its memory is concerned."""
 
-    `heaviest_batches` takes the flags and the world, so that other flags can be tried if the job does not fit.
-    `reference` is a frozen model held beside this one, and `cache_bytes` is what decoding needs besides the weights.
-    """
+    # From the flags and the world, so that other flags can be tried. Every rank calls it, and gets the same ones.
+    heaviest_batches: Callable[[Any, World], Sequence[Any]] | Sequence[Any]
+    loss_of: Callable[[Any], Tensor]  # of one of those batches
+    reference: nn.Module | None = None  # a frozen model held beside the one that trains
+    cache_bytes: int = 0  # what decoding needs besides the weights
+    other_bytes: int = 0  # what else stays on each device, such as a reward model or an average of the weights
+
+
+def report_check(start: StartingModel, data: ShownSamples, *work: Any, **named_work: Any) -> None:
+    """For --check: print one sample, the run's length and each GPU's projected peak. It takes the fields of `Work`."""
     start.world.print(describe_plan(start.cfg, start.model, data, start.world))
+    fitting.report_fit(start.cfg, start.world, _projected(start, data, Work(*work, **named_work)))
 
+
+def start_run(start: StartingModel, data: Any, work: Work | None = None) -> Run | None:
+    """Open the run folder. None if no work is left in it. A resume is refused if the model or the data has changed.
+
+    With `work`, a GPU's passes are as large as its memory allows, unless --micro-batch-tokens is given.
+    """
+    fingerprints = start.world.on_main(lambda: start.fingerprints() | data.fingerprints())
+    run = open_run(start.cfg, start.world, data, fingerprints)
+    if run is None:
+        return None
+    check_disk(run, start.model, start.weights)
+    job = _projected(start, data, work) if work else None
+    settle_pass_size(run, job)
+    if job and run.steps and run.world.data_size > 1 and should_compile(run.cfg, run.world.device):
+        run.warm_up = partial(_warm_up, job, run)
+    return run
+
+
+def _projected(start: StartingModel, data: ShownSamples, work: Work) -> ProjectedJob:
     def batches_under(flags: CommonFlags) -> Sequence[Any]:
         sharing = common_flag(flags, "context_parallel")
         start.split_context(sharing)
         world = replace(start.world, planned_sharing=sharing)
-        return heaviest_batches(flags, world) if callable(heaviest_batches) else heaviest_batches
+        return work.heaviest_batches(flags, world) if callable(work.heaviest_batches) else work.heaviest_batches
 
     longest = int(max(data.lengths))
-    job = ProjectedJob(start.model, batches_under, loss_of, reference, cache_bytes, longest)
-    fitting.report_fit(start.cfg, start.world, job, batches_under(start.cfg))
+    return ProjectedJob(
+        start.model, batches_under, work.loss_of, work.reference, work.cache_bytes, work.other_bytes, longest
+    )
 
 
-def start_run(start: StartingModel, data: Any) -> Run | None:
-    """Open the run folder. None if no work is left in it. A resume is refused if the model or the data has changed."""
-    fingerprints = start.world.on_main(lambda: start.fingerprints() | data.fingerprints())
-    run = open_run(start.cfg, start.world, data, fingerprints)
-    if run is not None:
-        check_disk(run, start.model, start.weights)
-    return run
+def _warm_up(job: ProjectedJob, run: Run) -> None:
+    """Kernels are chosen for the sizes of a block's first pass, which on one of several ranks may be a filler."""
+    for batch in job.batches_under(run.cfg):
+        job.loss_of(to_device(batch, run.world.device)).backward()
+    job.model.zero_grad()
 
 
 class Loop:
@@ -218,6 +239,7 @@ class Loop:
     def log(self, step: int, row: Mapping[str, Any], micro_batches: Sequence[Any], tokens: int | None = None) -> None:
         """Write the step's metrics with its speed. `tokens` is this rank's count, if not that of its micro-batches."""
         model: Any = self.checkpoints.model
+        reshard(model)  # the weights are cast anew, however the script has updated them
         flops = sum(model.count_flops(batch) for batch in micro_batches)
         if tokens is None:
             tokens = sum(sum(batch.lengths) for batch in micro_batches)
@@ -272,6 +294,8 @@ def training_loop(run: Run, model: nn.Module, optimizer: torch.optim.Optimizer, 
     `more_state` is whatever else must survive a resume, by name: a second optimizer, a dict of tensors such as
     an EMA, or any object with `state_dict` and `load_state_dict`.
     """
+    if run.warm_up:  # here, since the script has by now chosen between train() and eval(), which compile apart
+        run.warm_up()
     if replicas := replicas_of(model):
         optimizer.register_step_pre_hook(replicas.require_summed)
     with Checkpoints(run, model, optimizer, **more_state) as checkpoints:

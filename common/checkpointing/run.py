@@ -3,7 +3,7 @@
 import math
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -60,6 +60,7 @@ class Run:
     start: Checkpoint | None
     order: SampleOrder
     total_steps: int
+    warm_up: Callable[[], None] | None = None  # a pass to run before the first step
 
     @property
     def folder(self) -> Path:

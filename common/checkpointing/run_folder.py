@@ -26,7 +26,7 @@ from common.files import make_folder, pop_checksum, with_nulls, write_json_with_
 from common.flags import CommonFlags, flag_name
 
 FORMAT = "plainloop-run"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "peft", "pillow", "numpy")
 
 # A run's own files, as opposed to its model's. They are left behind when the model is loaded.
@@ -55,7 +55,7 @@ def _read_run_json(folder: Path) -> tuple[dict[str, Any], bool]:
     if record.get("format") != FORMAT or not {"format_version", "id", "finished", "flags"} <= record.keys():
         return {}, False
     matches_checksum = pop_checksum(record)
-    if record["format_version"] != FORMAT_VERSION:  # version 1 has no checksum, and a newer one is refused later
+    if record["format_version"] not in range(2, FORMAT_VERSION + 1):  # 1 has no checksum, and a newer one is refused
         return record, True
     return record, bool(matches_checksum)
 
@@ -205,7 +205,7 @@ def record_run(folder: Path, record: dict[str, Any], steps_done: int) -> dict[st
             )
         earlier = read_run_record(folder)
         record = record | {"id": earlier["id"], "fallbacks": earlier.get("fallbacks", {})}
-    write_json_with_checksum(folder / "run.json", record)
+    rewrite_record(folder, record)
 
     edited = []
     for relative, content in _project_files().items():
@@ -225,17 +225,19 @@ def record_run(folder: Path, record: dict[str, Any], steps_done: int) -> dict[st
     return record
 
 
+def rewrite_record(folder: Path, record: dict[str, Any]) -> None:
+    write_json_with_checksum(folder / "run.json", record)
+
+
 def record_fallbacks(folder: Path) -> None:
     """Adds this job's to those of the run's earlier jobs."""
     if record := read_run_record(folder):
-        write_json_with_checksum(
-            folder / "run.json", record | {"fallbacks": record.get("fallbacks", {}) | fallbacks.taken}
-        )
+        rewrite_record(folder, record | {"fallbacks": record.get("fallbacks", {}) | fallbacks.taken})
 
 
 def mark_finished(folder: Path) -> None:
     finished = {"finished": True, "export": list_export(folder)}
-    write_json_with_checksum(folder / "run.json", read_run_record(folder) | finished)
+    rewrite_record(folder, read_run_record(folder) | finished)
     for scratch in folder.glob(".demo-*"):  # of a demo that was killed while it made its data
         shutil.rmtree(scratch, ignore_errors=True)
 

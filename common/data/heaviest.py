@@ -1,7 +1,11 @@
-"""The micro-batches of a run that need the most memory, for --check."""
+"""The micro-batches of a run that need the most memory, from which its peak is projected."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import Any
+
+import numpy as np
 
 from common.data.loader import Batch, Packable
 from common.data.order import count_steps, order_of
@@ -10,20 +14,21 @@ from common.distributed.world import World
 from common.errors import MediaError
 from common.flags import CommonFlags
 
-MOST_SAMPLES_PLANNED = 200_000  # or one epoch, if that is more
+MOST_SAMPLES_PLANNED = 20_000
 
 
 def heaviest_batches(
     data: Packable[Batch], cfg: CommonFlags, world: World, also_by: Sequence[int] | None = None
 ) -> list[Batch]:
-    """The pass with the most tokens on --devices ranks; and the one whose samples have the most of `also_by`."""
+    """The pass with the most tokens on --devices ranks; and those with the most tokens within and outside `also_by`."""
     order = order_of(data, cfg)
-    most_steps = max(order.steps_per_epoch, MOST_SAMPLES_PLANNED // cfg.global_batch_size)
-    data_ranks, passes = world.as_planned(cfg.devices).data_size, []
+    most_steps = math.ceil(MOST_SAMPLES_PLANNED / cfg.global_batch_size)
+    data_ranks = world.as_planned(cfg.devices).data_size
+    passes: list[tuple[int, ...]] = [(int(np.argmax(data.lengths)),)]  # the longest sample may come later
     for step in range(1, min(count_steps(cfg, order), most_steps) + 1):
         samples = order.of_step(step)
         lengths = [data.lengths[sample] for sample in samples]
-        for shares in plan_passes(lengths, data_ranks, cfg.micro_batch_tokens, cfg.micro_batch_size):
+        for shares in plan_passes(lengths, data_ranks, cfg.pass_tokens, cfg.micro_batch_size):
             passes += [tuple(samples[index] for index in share) for share in shares]
 
     def heaviest_by(sizes: Sequence[int]) -> tuple[int, ...]:
@@ -32,13 +37,14 @@ def heaviest_batches(
 
         return max(passes, key=size_then_tokens)
 
-    chosen = dict.fromkeys([heaviest_by(data.lengths), heaviest_by(also_by or data.lengths)])
-    return [_collate(data, samples) for samples in chosen]
+    kinds = [data.lengths, also_by, np.subtract(data.lengths, also_by).tolist()] if also_by else [data.lengths]
+    chosen = dict.fromkeys(map(heaviest_by, kinds))
+    return [data.collate(load_readable(data, samples), list(samples)) for samples in chosen]
 
 
-def _collate(data: Packable[Batch], samples: Sequence[int]) -> Batch:
+def load_readable(data: Any, samples: Iterable[int]) -> list[Any]:
     loaded = []
     for sample in samples:
-        with suppress(MediaError):  # the scan has reported it, and training would skip it too
+        with suppress(MediaError):  # training would skip it too
             loaded.append(data.load(sample))
-    return data.collate(loaded, list(samples))
+    return loaded

@@ -44,9 +44,12 @@ def activation_bytes(
     tracker = NewTensorBytes()
     compile_for_counting(model, cfg, tracker)
     tune_blocks(tuned_modules(model), replace(cfg, compile=False), META)  # for --recompute
-    with tracker:
-        for batch in batches:
-            loss_of(to_device(batch, META)).backward()
+    try:
+        with tracker:
+            for batch in batches:
+                loss_of(to_device(batch, META)).backward()
+    finally:
+        torch.compiler.reset()  # training compiles the same functions, and must not find these graphs
     return tracker.peak
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from common.distributed.device_memory import SPARE_SHARE
 from common.distributed.expert_parallel import experts_of
 from common.distributed.layout import GPUS_PER_NODE
 from common.flags import DeviceFlags, common_flag, compute_dtype
@@ -14,7 +15,6 @@ from common.reporting.activation_memory import GPU
 from common.reporting.summaries import BYTES_PER_TRAINED_WEIGHT
 
 GIB = 2**30
-SPARE_SHARE = 0.1  # of a card, for the CUDA context, NCCL, kernels' workspaces and fragmentation
 
 
 class Peak(NamedTuple):
@@ -25,10 +25,12 @@ class Peak(NamedTuple):
     activations: int
     decoding: int = 0  # the gathered model and the cache, which never exist together with the last two
     on_host: int = 0  # the state, under --offload
+    other: int = 0  # what the script holds besides, such as a reward model
+    logits: int = 0  # not needed, but kept where they fit
 
     @property
     def total(self) -> int:
-        return self.state + max(self.buffers + self.activations, self.decoding)
+        return self.state + self.other + max(self.buffers + self.activations, self.decoding)
 
 
 def project_peak(
@@ -100,6 +102,8 @@ def describe_peak(peak: Peak, devices: int) -> str:
         "Activations of the heaviest pass": peak.activations,
         "Working copies of weights and gradients": peak.buffers,
         "While decoding, in place of the last two": peak.decoding,
+        "Other models and tensors": peak.other,
+        "Besides, logits that are kept where they fit": peak.logits,
         "Besides, in the host's memory for each GPU": peak.on_host,
     }
     lines = [f"Projected peak memory on {place}: {peak.total / GIB:.4g} GiB."]

@@ -45,7 +45,7 @@ def check_can_draw(source: Source, captions: list[str]) -> None:
 
 
 def drawing_bytes(source: Source, captions: list[str], precision: Precision) -> int:
-    """For --check: the keys and values of the pictures that are drawn at once, each in two branches of guidance."""
+    """The keys and values of the pictures that are drawn at once, each in two branches of guidance."""
     sizes, vocabulary = source.sizes, source.vocabulary
     longest = max((len(vocabulary.encode(caption)) for caption in captions), default=0)
     cached_tokens = 2 * min(len(captions), CAPTIONS_AT_ONCE) * (longest + vocabulary.codes_per_image + PIECE)

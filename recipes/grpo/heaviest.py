@@ -1,9 +1,10 @@
-"""The most that a step can hold, for --check: the longest prompts, with every completion at its full length."""
+"""The most that a step can hold: the longest prompts, with every completion at its full length."""
 
 import heapq
 import math
 from typing import Any
 
+from common.data.heaviest import load_readable
 from common.distributed.world import World
 from common.flags import compute_dtype
 from common.reporting.activation_memory import GPU
@@ -22,11 +23,10 @@ def heaviest_batches(data: PromptData, cfg: Any, world: World) -> list[Batch]:
     longest = heapq.nlargest(_prompts_per_rank(data, cfg, world), readable, key=data.lengths.__getitem__)
     completions = [Completion([data.chat.end_of_turn_id] * cfg.max_completion_length)] * cfg.num_generations
     # No more prompts than fill one pass need be loaded.
-    longest = longest[: math.ceil(cfg.micro_batch_tokens / data.lengths[longest[-1]]) + 1]
-    batches = [
-        one.batch for one in plan_minibatch([(data.load(one), completions) for one in longest], data, cfg, world)
-    ]
-    return [max(batches, key=lambda batch: len(batch.input_ids))]
+    longest = longest[: math.ceil(cfg.pass_tokens / data.lengths[longest[-1]]) + 1]
+    examples = [(prompt, completions) for prompt in load_readable(data, longest)]
+    batches = [one.batch for one in plan_minibatch(examples, data, cfg, world)]
+    return heapq.nlargest(1, batches, key=lambda batch: len(batch.input_ids))
 
 
 def cache_bytes(

@@ -43,11 +43,11 @@ class Pass:
 
 def plan_minibatch(examples: list[Example], data: PromptData, cfg: BatchFlags, world: World) -> list[Pass]:
     """Every rank must call this, and all get equally many passes, even if some are empty."""
-    parts = [part for example in examples for part in _split_to_fit(example, cfg.micro_batch_tokens)]
+    parts = [part for example in examples for part in _split_to_fit(example, cfg.pass_tokens)]
     planned = []
     if parts:
         lengths = [_answered(part).tokens for part in parts]
-        for (indices,) in plan_passes(lengths, 1, cfg.micro_batch_tokens, cfg.micro_batch_size):
+        for (indices,) in plan_passes(lengths, 1, cfg.pass_tokens, cfg.micro_batch_size):
             planned.append([parts[index] for index in indices])
 
     needs = [[(prompt.sample, prompt.image_vectors is not None) for prompt, _ in one_pass] for one_pass in planned]

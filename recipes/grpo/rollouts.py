@@ -9,6 +9,7 @@ import torch
 from common.distributed.sharding import gathered
 from common.distributed.tuning import untuned
 from common.distributed.world import World
+from common.flags import PLAIN_PASS_TOKENS
 from recipes.grpo.data import Prompt, PromptData
 from recipes.grpo.prefill import Prefill
 from recipes.shared.few_rows import layers_for_few_rows
@@ -107,13 +108,14 @@ class Rollouts:
     ) -> tuple[list[Prompt], list[list[Sampled]]]:
         """The prompts with their `image_vectors`, and each one's completions."""
         sampler = Sampler(sampling, self.stop_ids, self.is_barred.to(self.world.device))
+        prefill_tokens = min(self.cfg.pass_tokens, PLAIN_PASS_TOKENS)  # the cache takes the room of larger passes
         read: list[Prompt] = []
         completions: list[Sampled] = []
         # Every rank gathers the weights, even one without prompts. After that, each goes at its own pace.
         with gathered(self.model), untuned(self.model.blocks), layers_for_few_rows(self.model.parts.layers):
             for start in range(0, len(prompts), sampling.prompts_at_once):
                 some = prompts[start : start + sampling.prompts_at_once]
-                prefill = Prefill(self.model, self.chat, some, self.cfg.micro_batch_tokens, self.is_tower_frozen)
+                prefill = Prefill(self.model, self.chat, some, prefill_tokens, self.is_tower_frozen)
                 draws = torch.cat([sampling.draws(prompt, step, per_token=2) for prompt in some])
                 completions += sampler.complete(prefill.cache, prefill.first_logits, prefill.stepper, draws)
                 read += prefill.prompts

@@ -213,14 +213,14 @@ def plan_batches(
     for example in families:
         is_perturbed = perturbs and example.prompt.question.kind == "safety"
         # A perturbed completion has its own noise, so it cannot share its prompt.
-        parts[is_perturbed] += _split_to_fit(example, 0 if is_perturbed else cfg.micro_batch_tokens)
+        parts[is_perturbed] += _split_to_fit(example, 0 if is_perturbed else cfg.pass_tokens)
 
     batches = []
     for is_perturbed, examples in parts.items():
         passes = []
         if examples:
             lengths = [example.tokens for example in examples]
-            for (indices,) in plan_passes(lengths, 1, cfg.micro_batch_tokens, cfg.micro_batch_size):
+            for (indices,) in plan_passes(lengths, 1, cfg.pass_tokens, cfg.micro_batch_size):
                 passes.append([examples[index] for index in indices])
         fillers = max(world.gather(len(passes))) - len(passes)
         for one_pass in passes + [[]] * fillers:

@@ -1,8 +1,9 @@
-"""The most that a step can hold, for --check: the longest prompts, with every completion at its full length."""
+"""The most that a step can hold: the longest prompts, with every completion at its full length."""
 
 import math
 from collections.abc import Iterable
 
+from common.data.heaviest import load_readable
 from common.distributed.world import World
 from common.flags import compute_dtype
 from common.reporting.activation_memory import GPU
@@ -20,10 +21,9 @@ def heaviest_batches(model: AudioLM, epoch: Epoch, cfg: AudioFlags, world: World
     prompts_per_rank = _prompts_per_rank(epoch, cfg, world)
     examples = []
     for source in data.files:
-        for sample in _longest(data, data.samples_of(source), prompts_per_rank):
-            prompt = data.load(sample)
+        for prompt in load_readable(data, _longest(data, data.samples_of(source), prompts_per_rank)):
             if cfg.stage == "sft":
-                ids = [0] * data.measured[sample].response_tokens
+                ids = [0] * data.measured[prompt.sample].response_tokens
                 completions = [Completion(ids, targets_in_prompt=prompt.earlier_answers)]
             else:
                 completions = [Completion([0] * cfg.max_completion_length)] * cfg.num_generations

@@ -98,7 +98,7 @@ def validation_bundles(data: Queries, cfg: DataFlags, world: World) -> Iterator[
 
 
 def heaviest_batches(data: Queries, cfg: DataFlags, world: World) -> list[Batch]:
-    """For --check: the fullest pass on --devices ranks, among the first steps and the step of the longest record."""
+    """The fullest pass on --devices ranks, among the first steps and the step of the longest record."""
     first_rank = world.as_planned(cfg.devices)  # it takes the fullest share of a pass
     order = order_of(data, cfg)
     longest_record = data.own_lengths.index(max(data.own_lengths))
@@ -157,7 +157,7 @@ def _lengths(groups: list[_Group], cfg: DataFlags) -> list[int]:
 
 def _plan(groups: list[_Group], cfg: DataFlags, world: World) -> list[list[list[int]]]:
     """For each pass and each rank, the indices of the members that it computes."""
-    return plan_passes(_lengths(groups, cfg), world.data_size, cfg.micro_batch_tokens, cfg.micro_batch_size)
+    return plan_passes(_lengths(groups, cfg), world.data_size, cfg.pass_tokens, cfg.micro_batch_size)
 
 
 def _collate_bundle(data: Queries, groups: list[_Group], seed: tuple[int, ...], cfg: DataFlags, world: World) -> Bundle:

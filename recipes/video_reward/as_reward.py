@@ -28,6 +28,9 @@ class CaptionJudge:
         source = self.scorer.source
         return digest([source.fingerprint(), asdict(source.settings), self.scorer.calibration])
 
+    def weight_bytes(self) -> int:
+        return self.scorer.source.weights.nbytes
+
     def load(self) -> None:
         self.scorer.model.eval()
 

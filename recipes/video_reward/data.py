@@ -48,6 +48,10 @@ class Batch(NamedTuple):
     opinions: Tensor  # (pairs, 2, dimensions): mean opinion scores; 0 where missing
     samples: Sequence[int] = ()  # each pair's number in its data
 
+    @property
+    def lengths(self) -> Sequence[int]:
+        return self.clips.lengths
+
 
 class PairData:
     """Every rank must construct this: the ranks share the scan, which decodes nothing unless it is `thorough`."""

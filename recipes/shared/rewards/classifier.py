@@ -62,6 +62,9 @@ class Classifier:
         weights = [self.files.config, *map(file_checksum, self.pickles)] if self.pickles else self.files.fingerprint()
         return digest([weights, self.tokenizer.get_vocab(), self.tokenizer.chat_template])
 
+    def weight_bytes(self) -> int:
+        return self.files.nbytes
+
     def load(self) -> None:
         if self.model is not None:
             return

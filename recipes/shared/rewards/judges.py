@@ -21,6 +21,8 @@ class Judge(Protocol):
 
     def fingerprint(self) -> str: ...
 
+    def weight_bytes(self) -> int: ...
+
     def load(self) -> None:
         """Reads the weights, unless it has them already."""
 

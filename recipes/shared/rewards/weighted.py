@@ -55,6 +55,10 @@ class Rewards:
         """Of the reward models, so that a resume with another judge is refused."""
         return {f"reward model {name}": model.judge.fingerprint() for name, model in self._models.items()}
 
+    def model_bytes(self) -> int:
+        """What the reward models will take on each device, once the first completions are scored."""
+        return sum(model.judge.weight_bytes() for model in self._models.values())
+
     def score(self, attempts: Sequence[Attempt]) -> list[dict[str, float | None]]:
         """Each attempt's unweighted rewards, by name. Every rank must call this, between steps.
 
