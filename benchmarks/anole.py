@@ -18,7 +18,6 @@ class Workload:
     sizes: dict[str, Any]
     vqgan: dict[str, Any]
     rows: int  # every step takes all of them
-    micro_batch_tokens: int
     steps: dict[str, int]  # by program
 
 
@@ -26,18 +25,17 @@ TINY = {"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 2, "v
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 WORKLOADS = {
     "tiny": Workload(
-        TINY, {"num_embeddings": 256, "resolution": 128}, 16, 1024, dict.fromkeys(["ours", "stock", "original"], 6)
+        TINY, {"num_embeddings": 256, "resolution": 128}, 16, dict.fromkeys(["ours", "stock", "original"], 6)
     ),
     "full": Workload(
         {"num_hidden_layers": 8, "vocab_size": 65536},
         {"num_embeddings": 8192},
         32,
-        12288,
         {"ours": 10, "stock": 10, "original": 4},
     ),
 }
-for _name, _size in (("float8", "full"), ("tiny-float8", "tiny")):
-    WORKLOADS[_name] = replace(WORKLOADS[_size], steps=dict.fromkeys(["ours", "bf16"], WORKLOADS[_size].steps["ours"]))
+WORKLOADS["float8"] = replace(WORKLOADS["full"], steps=dict.fromkeys(["ours", "bf16", "stock"], 10))
+WORKLOADS["tiny-float8"] = replace(WORKLOADS["tiny"], steps=dict.fromkeys(["ours", "bf16"], 6))
 
 
 def prepare(size: str, folder: Path, device: torch.device) -> Programs:
@@ -49,6 +47,6 @@ def prepare(size: str, folder: Path, device: torch.device) -> Programs:
             caption = generator.choices(range(v.eot + 2, v.size), k=generator.randint(20, 88))
             codes = generator.choices(range(len(v.id_of_code)), k=v.codes_per_image)
             file.write(json.dumps({"text_tokens": caption, "image_tokens": v.image_ids(codes)}) + "\n")
-    flags = ["--global-batch-size", workload.rows, "--micro-batch-tokens", workload.micro_batch_tokens]
+    flags = ["--global-batch-size", workload.rows]
     flags += ["--float8"] if "float8" in size else []
     return Programs("train_anole.py", "benchmarks.anole_baselines", workload.steps, flags)

@@ -1,6 +1,6 @@
 """Gather all GPU evidence: the tests, each recipe's benchmark beside its baselines, and a profile of each.
 
-make gpu-report                            # every stage, in at most 25 minutes
+make gpu-report                            # every stage, in at most 31 minutes
 make gpu-report ARGS="--stages tests ming" # only these; the results of other stages stay
 make gpu-report ARGS="--size tiny"         # any CPU, to check the command itself
 """
@@ -31,6 +31,8 @@ Stage = Literal[
     "tests",
     "ming",
     "trl",
+    "lora",
+    "lora_float8",
     "dpo",
     "grpo",
     "anole",
@@ -49,6 +51,8 @@ MINUTES = {
     "tests": 3.25,
     "ming": 3,
     "trl": 2.25,
+    "lora": 3,
+    "lora_float8": 3,
     "dpo": 2.25,
     "grpo": 2.25,
     "anole": 2,

@@ -38,6 +38,16 @@ class Programs(NamedTuple):
     flags: Sequence[Any]
     warm_up_steps: int | None = None  # by default, the first half of each program's
     times_a_restart: bool = True
+    # Ours sizes its passes as it does by default. A baseline takes the first of these flags with which it runs.
+    baseline_passes: Sequence[Sequence[Any]] = ((),)
+
+
+def largest_pass_first(most_samples: int, fewest_samples: int) -> list[tuple[str, int]]:
+    """For TRL, which has no budget of tokens. A pass that runs out of memory is tried again at half the size."""
+    sizes = [most_samples]
+    while sizes[-1] > fewest_samples:
+        sizes.append(sizes[-1] // 2)
+    return [("--micro-batch-size", size) for size in sizes]
 
 
 def run_programs(
@@ -69,21 +79,24 @@ def run_programs(
         last_line = f"step {count}/"
         if name == "restart" and profile:
             command, last_line = [*command, "--profile"], "The trace is in"
-        shutil.rmtree(folder / name, ignore_errors=True)  # of an earlier round
-        print(f"--- {name}", flush=True)
-        try:
-            allowed = threading.TIMEOUT_MAX if is_ours else deadline - time.monotonic()
-            seconds = _run_until([sys.executable, *command], last_line, folder / "compiled-code", allowed)
-        except subprocess.CalledProcessError:
-            if is_ours:
-                raise
-            if time.monotonic() < deadline:
-                rows[name] = []
-            else:
+        for passes in [()] if runs_our_script else programs.baseline_passes:
+            shutil.rmtree(folder / name, ignore_errors=True)  # of an earlier round or try
+            print(f"--- {name}", *passes, flush=True)
+            try:
+                allowed = threading.TIMEOUT_MAX if is_ours else deadline - time.monotonic()
+                seconds = _run_until([sys.executable, *command, *passes], last_line, folder / "compiled-code", allowed)
+            except subprocess.CalledProcessError:
+                if is_ours:
+                    raise
+                if time.monotonic() < deadline:
+                    rows[name] = []
+                    continue
                 print(f"No time is left for {name}. Run again with --baselines {name}, or raise --minutes.")
-            continue
-        rows[name] = read_metrics(folder / name)
-        rows[name][0]["start_s"] = seconds
+                rows.pop(name, None)
+                break
+            rows[name] = read_metrics(folder / name)
+            rows[name][0] |= {"start_s": seconds, "passes": " ".join(map(str, passes))}
+            break
     return rows
 
 

@@ -26,7 +26,7 @@ class Workload:
     samples: int  # every step takes all of them
     lengths: tuple[int, int]
     words: int
-    micro_batch_tokens: int
+    micro_batch_tokens: int  # of the baselines
     steps: dict[str, int]  # by contender
     picture_side: int = 0
     flags: list[str] = field(default_factory=list)
@@ -95,5 +95,6 @@ def prepare(size: str, folder: Path, device: torch.device) -> Programs:
     write_workload(workload, folder)
     write_random_weights(folder / "model", device=device.type)
     skew_routers(folder / "model", workload.router_skew)
-    flags = ["--global-batch-size", workload.samples, "--micro-batch-tokens", workload.micro_batch_tokens]
-    return Programs("train_ming_fsdp.py", "benchmarks.ming_baselines", workload.steps, flags + workload.flags)
+    flags = ["--global-batch-size", workload.samples, *workload.flags]
+    passes = [("--micro-batch-tokens", workload.micro_batch_tokens)]
+    return Programs("train_ming_fsdp.py", "benchmarks.ming_baselines", workload.steps, flags, baseline_passes=passes)

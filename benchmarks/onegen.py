@@ -23,13 +23,12 @@ class Workload:
     record_lengths: tuple[int, int]
     document_lengths: tuple[int, int]
     max_length: int
-    micro_batch_tokens: int
     steps: dict[str, int]  # by program
 
 
 TINY = {"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 2, "num_attention_heads": 2}
 WORKLOADS = {
-    "tiny": Workload(TINY, 2048, 8, (30, 100), (10, 30), 120, 1024, dict.fromkeys(["ours", "stock", "original"], 6)),
+    "tiny": Workload(TINY, 2048, 8, (30, 100), (10, 30), 120, dict.fromkeys(["ours", "stock", "original"], 6)),
     "full": Workload(
         {"num_hidden_layers": 8},
         32000,
@@ -37,7 +36,6 @@ WORKLOADS = {
         (300, 1000),
         (100, 300),
         1200,
-        16384,
         {"ours": 10, "stock": 10, "original": 4},
     ),
 }
@@ -72,6 +70,5 @@ def prepare(size: str, folder: Path, device: torch.device) -> Programs:
         *("--query-markers", "[Q]", "--document-markers", "[D]", "--query-templator", "DocumentTemplator"),
         *("--group-size", GROUP, "--n-pos-per-sent", ANCHORS, "--n-neg-per-pos", NEGATIVES),
         *("--global-batch-size", workload.records, "--max-length", workload.max_length),
-        *("--micro-batch-tokens", workload.micro_batch_tokens),
     ]
     return Programs("train_onegen.py", "benchmarks.onegen_baselines", workload.steps, flags)

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoProcessor, GenerationConfig
 
 from benchmarks.against_trl import SMOLVLM
-from benchmarks.harness import Programs
+from benchmarks.harness import Programs, largest_pass_first
 from benchmarks.post_training_data import write_records
 from common.pretrained.hub import find_folder
 
@@ -22,7 +22,7 @@ class Workload:
     answer_words: tuple[int, int] | None = None  # for DPO
     completions: int = 0  # for GRPO: of each prompt
     longest_completion: int = 0
-    samples_per_pass: int = 1  # on a CPU, larger passes would only add to TRL's padding
+    samples_per_pass: int = 1  # of TRL, at least. On a CPU, larger passes would only add to its padding
     steps: int = 3
     warm_up_steps: int = 1
     lora_rank: int = 0
@@ -60,7 +60,7 @@ def prepare(recipe: str, size: str, folder: Path, device: torch.device) -> Progr
     write_records(folder, count, size != "smollm", workload.prompt_words, workload.answer_words, words)
 
     flags: list[object] = ["--processor-path", folder / "processor", "--no-shuffle", "--lora-rank", workload.lora_rank]
-    flags += ["--global-batch-size", workload.samples, "--micro-batch-size", workload.samples_per_pass]
+    flags += ["--global-batch-size", workload.samples]
     if device.type == "cpu":
         flags += ["--num-workers", 0]
     if recipe == "grpo":
@@ -68,7 +68,9 @@ def prepare(recipe: str, size: str, folder: Path, device: torch.device) -> Progr
         flags += ["--reward", "benchmarks/rewards.py:scatter"]
     steps = {"ours": workload.steps, "trl": workload.steps}
     script, baseline = f"train_{recipe}.py", f"benchmarks.trl_{recipe}"
-    return Programs(script, baseline, steps, flags, workload.warm_up_steps, times_a_restart=False)
+    most_samples = workload.samples if device.type == "cuda" else workload.samples_per_pass
+    passes = largest_pass_first(most_samples, workload.samples_per_pass)
+    return Programs(script, baseline, steps, flags, workload.warm_up_steps, False, passes)
 
 
 def write_processor(model: Path, folder: Path) -> None:

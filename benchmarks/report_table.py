@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 NOT_MEASURED = "not measured"
-OUR_BASELINES = ("stock", "compiled", "original")  # the most telling first, in case the time runs out
+OUR_BASELINES = ("compiled", "stock", "original")  # the most telling first, in case the time runs out
 
 
 class Benchmark(NamedTuple):
@@ -18,19 +18,23 @@ class Benchmark(NamedTuple):
 
 
 def _beside_trl(title: str, recipe: str, size: str) -> Benchmark:
-    target = {"dpo": "1.5× TRL's steps", "grpo": "2× TRL's steps"}[recipe]
+    target = "6× TRL's steps" if (recipe, size) == ("dpo", "qwen") else "2× TRL's steps"
     return Benchmark(title, recipe, target, size, baselines=("trl",), rate="steps_per_s")
 
 
 BENCHMARKS = {
-    "ming": Benchmark("Ming", "ming", "45% MFU, 2× `stock`"),
-    "trl": Benchmark("Qwen2.5-VL", "ming", "2× TRL", "qwen", "tiny-smolvlm", ("trl",)),
+    "ming": Benchmark("Ming", "ming", "1.6× `compiled`"),
+    "trl": Benchmark("Qwen2.5-VL", "ming", "2.5× TRL", "qwen", "tiny-smolvlm", ("trl",)),
+    "lora": Benchmark("LoRA on Qwen2-7B", "ming", "1.7× TRL", "lora-7b", "tiny-lora", ("trl",)),
+    "lora_float8": Benchmark("The same with `--float8`", "ming", "2.2× TRL", "lora-7b-float8", "tiny-lora", ("trl",)),
     "dpo": _beside_trl("DPO on Qwen2.5-VL", "dpo", "qwen"),
     "grpo": _beside_trl("GRPO on Qwen2.5-VL", "grpo", "qwen"),
-    "anole": Benchmark("Anole", "anole", "58% MFU, 1.4× `stock`"),
-    "float8": Benchmark("Anole with `--float8`", "anole", "1.25× our `bf16`", "float8", "tiny-float8", ("bf16",)),
+    "anole": Benchmark("Anole", "anole", "1.15× `compiled`"),
+    "float8": Benchmark(
+        "Anole with `--float8`", "anole", "1.35× `compiled`", "float8", "tiny-float8", ("compiled", "bf16")
+    ),
     "onegen": Benchmark("OneGen", "onegen", "55% MFU, 4× `original`, 1.5× `stock`"),
-    "video_reward": Benchmark("Video reward", "video_reward", "45% MFU, 5× `original`, 1.8× `stock`"),
+    "video_reward": Benchmark("Video reward", "video_reward", "1.2× `compiled`"),
     "grpo_audio": Benchmark("Audio GRPO", "grpo_audio", "5× `original`, 1.5× `stock`"),
     "decoding": Benchmark("Decoding", "grpo_audio", "Within 1.5× a read of the weights", "one-prompt", baselines=()),
     "dpo_smollm": _beside_trl("DPO on SmolLM2", "dpo", "smollm"),

@@ -4,11 +4,13 @@ python -m benchmarks.run ming --json ming.json              # one GPU; pip insta
 python -m benchmarks.run ming --size tiny                   # any CPU
 python -m benchmarks.run ming --size smolvlm --rounds 3     # the pretrained SmolVLM2 beside TRL, on any CPU
 python -m benchmarks.run ming --size lora-80gb              # does the whole model fit one GPU with LoRA?
+python -m benchmarks.run ming --size lora-7b                # LoRA on all of Qwen2-7B beside TRL; also lora-7b-float8
 python -m benchmarks.run dpo --size smollm                  # the pretrained SmolLM2 beside TRL; also grpo, and smolvlm
 """
 
 import importlib.util
 import math
+import shlex
 import statistics
 import tempfile
 import time
@@ -37,7 +39,7 @@ RECIPES: dict[str, Any] = {
 }
 FIRST_LOSS_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1e-2}  # relative
 MOST_LENGTH_RATIO = 2  # between two programs' mean completions, which each samples for itself
-CPU_SIZES = ("tiny", "smollm", "smolvlm", "tiny-smolvlm", "tiny-float8")
+CPU_SIZES = ("tiny", "smollm", "smolvlm", "tiny-smolvlm", "tiny-float8", "tiny-lora")
 OUT_OF_TIME = "ran out of time"
 
 Baseline = Literal["original", "stock", "compiled", "trl", "bf16"]
@@ -50,6 +52,9 @@ class Config:
         "full",
         "tiny",
         "lora-80gb",
+        "lora-7b",
+        "lora-7b-float8",
+        "tiny-lora",
         "skewed",
         "images",
         "smollm",
@@ -62,11 +67,11 @@ class Config:
         "every-weight",
     ] = "full"
     """dpo and grpo have tiny, smollm, smolvlm and qwen. The last two are grpo_audio's, the two before Anole's, and
-    the rest Ming's. lora-80gb needs 40 GB of disk."""
+    the rest Ming's. lora-80gb needs 40 GB of disk, and lora-7b 16 GB."""
     json: Path | None = None
     """Where to write the results."""
     baselines: tuple[Baseline, ...] = get_args(Baseline)
-    """Which to run after ours, in this order. A workload has either trl, or bf16, or the others."""
+    """Which to run after ours, in this order. Each workload has only some of them."""
     minutes: float = 7.5
     """A baseline that is still running by then is stopped and left out."""
     scratch: Path | None = None
@@ -75,6 +80,8 @@ class Config:
     """Of every program."""
     rounds: int = 1
     """Run the programs in turn so many times, and pool their steps: a shared machine's speed drifts."""
+    our_flags: str = ""
+    """More flags for our script, as in --our-flags="--compile --lora-rank 16". TRL follows those for LoRA."""
     profile: bool = False
     """Trace three steps of ours, in a run apart from the timed one, and list the costliest kernels."""
 
@@ -115,6 +122,7 @@ def summarise(
         "first_grad_norm": rows[0].get("grad_norm"),
         "first_step_s": rows[0]["step_s"],
         "start_s": rows[0]["start_s"],
+        "passes": rows[0].get("passes"),
         "data_wait_share": sum(row["data_wait_s"] for row in timed) / sum(row["step_s"] for row in timed),
         "timed_tokens_per_s": rates,
     }
@@ -137,10 +145,10 @@ def measure(cfg: Config, folder: Path, device: torch.device) -> dict[str, Any]:
     deadline, baselines = time.monotonic() + 60 * cfg.minutes, list(cfg.baselines)
     problems: dict[str, str] = {}
     programs = prepare(cfg, folder, device)
-    programs = programs._replace(flags=[*programs.flags, "--precision", cfg.precision])
+    programs = programs._replace(flags=[*programs.flags, "--precision", cfg.precision, *shlex.split(cfg.our_flags)])
     if cfg.size == "tiny":  # workers would take the model's cores unseen; without them, loading counts as waiting
         programs = programs._replace(flags=[*programs.flags, "--num-workers", 0])
-    needs_liger = cfg.size in ("full", "skewed") and cfg.recipe != "grpo_audio"
+    needs_liger = cfg.size in ("full", "skewed", "float8") and cfg.recipe != "grpo_audio"
     if needs_liger and importlib.util.find_spec("liger_kernel") is None:
         problems = {name: "needs liger-kernel" for name in ("stock", "compiled") if name in baselines}
         baselines = [name for name in baselines if name not in problems]
@@ -163,7 +171,8 @@ def measure(cfg: Config, folder: Path, device: torch.device) -> dict[str, Any]:
     ours = results["ours"]
     if restart:
         ours["restart_s"] = restart[0]["start_s"]
-    ours["fallbacks"] = read_json_object(folder / "ours/run.json")["fallbacks"]
+    record = read_json_object(folder / "ours/run.json")
+    ours |= {"fallbacks": record["fallbacks"], "passes": f"{record['flags']['micro_batch_tokens']} tokens"}
     if cfg.profile:
         ours["profile"] = summarise_trace(folder / "restart/profile.json")
     if cfg.recipe == "grpo_audio":

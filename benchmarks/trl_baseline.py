@@ -10,7 +10,7 @@ from typing import Any
 from datasets import Dataset, Image, List
 from trl import SFTConfig, SFTTrainer
 
-from benchmarks.trl_setup import load_model, load_processor, train, trainer_settings
+from benchmarks.trl_setup import load_model, load_processor, lora_config, train, trainer_settings
 from common.command_line import parse_flags
 from common.data.records import read_records
 from common.distributed.world import World, join_world
@@ -22,14 +22,17 @@ def read_dataset(cfg: Config, processor: Any) -> Dataset:
     rows = []
     for _, record in read_records(cfg.data_path):
         question, answer = (message["content"] for message in record["messages"])
-        parts = [{"type": "image"}, {"type": "text", "text": question.removeprefix("<image>")}]
-        user = {"role": "user", "content": parts}
-        assistant = {"role": "assistant", "content": [{"type": "text", "text": answer}]}
-        prompt = processor.apply_chat_template([user], add_generation_prompt=True)
-        completion = processor.apply_chat_template([user, assistant]).removeprefix(prompt).rstrip()
-        paths = [str(cfg.data_path.parent / name) for name in record["images"]]
-        rows.append({"prompt": prompt, "completion": completion, "images": paths})
-    return Dataset.from_list(rows).cast_column("images", List(Image()))
+        row: dict[str, Any] = {}
+        if record["images"]:
+            row["images"] = [str(cfg.data_path.parent / name) for name in record["images"]]
+            question = [{"type": "image"}, {"type": "text", "text": question.removeprefix("<image>")}]
+            answer = [{"type": "text", "text": answer}]
+        user, assistant = {"role": "user", "content": question}, {"role": "assistant", "content": answer}
+        prompt = processor.apply_chat_template([user], add_generation_prompt=True, tokenize=False)
+        completion = processor.apply_chat_template([user, assistant], tokenize=False).removeprefix(prompt).rstrip()
+        rows.append(row | {"prompt": prompt, "completion": completion})
+    dataset = Dataset.from_list(rows)
+    return dataset.cast_column("images", List(Image())) if "images" in rows[0] else dataset
 
 
 class CountingTrainer(SFTTrainer):
@@ -49,7 +52,8 @@ class CountingTrainer(SFTTrainer):
 def main(cfg: Config, world: World) -> None:
     model, processor = load_model(cfg, world), load_processor(cfg)
     settings = SFTConfig(**trainer_settings(cfg, world), max_length=None, completion_only_loss=True)
-    trainer = CountingTrainer(model, settings, train_dataset=read_dataset(cfg, processor), processing_class=processor)
+    data, adapters = read_dataset(cfg, processor), lora_config(model, cfg)
+    trainer = CountingTrainer(model, settings, train_dataset=data, processing_class=processor, peft_config=adapters)
     train(trainer, cfg, world, trainer.describe_step)
 
 

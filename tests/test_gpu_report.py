@@ -5,12 +5,13 @@ import json
 import os
 import subprocess
 import sys
+import time
 import zipfile
 
 import pytest
 from pytest import approx
 
-from benchmarks import gpu_report, unpack_wheels
+from benchmarks import gpu_report, harness, unpack_wheels
 from benchmarks.report_table import BENCHMARKS, format_table
 from benchmarks.traces import summarise_trace
 from tests.launcher import ROOT
@@ -28,8 +29,14 @@ BESIDE_TRL = [stage for stage, benchmark in BENCHMARKS.items() if "trl" in bench
 needs_trl = pytest.mark.skipif(importlib.util.find_spec("trl") is None, reason="needs TRL")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("stage", [stage for stage in gpu_report.MINUTES if stage not in BESIDE_TRL])
+@pytest.mark.parametrize(
+    "stage",
+    [
+        pytest.param(stage, marks=[] if stage == "anole" else pytest.mark.ci)
+        for stage in gpu_report.MINUTES
+        if stage not in BESIDE_TRL
+    ],
+)
 def test_each_stage(stage, tmp_path):
     done = make("gpu-report", f"ARGS=--size tiny --output {tmp_path} --stages {stage}")
     assert done.returncode == 0, done.stdout + (tmp_path / f"{stage}.log").read_text()
@@ -45,8 +52,8 @@ def test_each_stage(stage, tmp_path):
     assert f"| {results['ours']['tokens_per_s']:,.0f} |" in row
 
 
+@pytest.mark.ci
 @needs_trl
-@pytest.mark.slow
 def test_trl_does_the_same_work_and_earlier_stages_stay(tmp_path):
     earlier = {"status": "out of time", "seconds": 1}
     (tmp_path / "report.json").write_text(json.dumps({"size": "tiny", "stages": {"ming": earlier}}))
@@ -58,6 +65,31 @@ def test_trl_does_the_same_work_and_earlier_stages_stay(tmp_path):
     assert (trl["first_loss"], trl["first_grad_norm"]) == approx(
         (ours["first_loss"], ours["first_grad_norm"]), rel=1e-4
     )
+
+
+@needs_trl
+@pytest.mark.ci
+def test_trl_trains_the_same_adapters_on_text(tmp_path):
+    done = make("gpu-report", f"ARGS=--size tiny --output {tmp_path} --stages lora")
+    assert done.returncode == 0, done.stdout + (tmp_path / "lora.log").read_text()
+    results = json.loads((tmp_path / "report.json").read_text())["stages"]["lora"]
+    assert results["trl"]["first_grad_norm"] == approx(results["ours"]["first_grad_norm"], rel=1e-4)
+    assert (results["ours"]["passes"], results["trl"]["passes"]) == ("8192 tokens", "--micro-batch-size 2")
+
+
+def test_a_baseline_takes_the_largest_pass_with_which_it_runs(tmp_path, monkeypatch):
+    def out_of_memory_above_four(command, *unused):
+        if "trl" in command and command[-1] > 4:
+            raise subprocess.CalledProcessError(1, command)
+        return 1.0
+
+    monkeypatch.setattr(harness, "_run_until", out_of_memory_above_four)
+    monkeypatch.setattr(harness, "read_metrics", lambda folder: [{}])
+    programs = harness.Programs(
+        "ours.py", "theirs", {"ours": 1, "trl": 1}, [], None, False, harness.largest_pass_first(16, 2)
+    )
+    rows = harness.run_programs(programs, tmp_path, ["trl"], deadline=time.monotonic() + 60)
+    assert (rows["ours"][0]["passes"], rows["trl"][0]["passes"]) == ("", "--micro-batch-size 4")
 
 
 @needs_trl
@@ -118,7 +150,7 @@ def test_a_stage_past_its_limit_is_ended_and_later_ones_run(tmp_path, monkeypatc
     stages = json.loads((tmp_path / "report.json").read_text())["stages"]
     with_a_tiny_size = [stage for stage, minutes in gpu_report.MINUTES.items() if minutes]
     assert list(stages) == with_a_tiny_size and stages["tests"]["status"] == "out of time"
-    assert max(stage["seconds"] for stage in stages.values()) < 8 * 60 and sum(gpu_report.MINUTES.values()) < 25
+    assert max(stage["seconds"] for stage in stages.values()) < 8 * 60 and sum(gpu_report.MINUTES.values()) < 31
 
 
 def test_the_manual_has_the_reports_table():
