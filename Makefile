@@ -13,8 +13,8 @@ NODE_PYTHON := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN
 UNPACKED ?= build/unpacked-wheels
 ON_NODE := PYTHONPATH=$(abspath $(UNPACKED))$${PYTHONPATH:+:$$PYTHONPATH} $(NODE_PYTHON)
 
-.PHONY: setup demo test test-all test-cuda-rehearsal test-gpu test-oldest test-tokenizers quick lint
-.PHONY: wheels unpack-wheels gpu-report
+.PHONY: setup demo test test-ci test-all test-cuda-rehearsal test-gpu test-oldest test-newest test-tokenizers
+.PHONY: quick lint constraints wheels unpack-wheels gpu-report
 
 setup: $(VENV)/.installed-requirements
 
@@ -23,12 +23,15 @@ demo: setup
 	$(BIN)/python $(SCRIPT) --demo --save runs/demo-$(RECIPE) $(ARGS)
 
 test: $(VENV)/.installed-requirements-dev
-	$(BIN)/python -m pytest -n 2 -m "not long" $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not ci and not long" --durations 10 $(ARGS)
+
+test-ci: $(VENV)/.installed-requirements-dev
+	$(BIN)/python -m pytest -n 2 -m "ci and not long" --durations 10 $(ARGS)
 
 test-all: $(VENV)/.installed-requirements-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
-# One mode for each family, as in `make test`. ARGS="-m cuda_rehearsal" runs every mode.
+# One mode for each family, as in CI. ARGS="-m cuda_rehearsal" runs every mode.
 test-cuda-rehearsal: $(VENV)/.installed-requirements-dev
 	$(BIN)/python -m pytest -n 2 -m "cuda_rehearsal and not long" tests/cuda_rehearsal $(ARGS)
 
@@ -47,37 +50,46 @@ wheels:
 		--python-version $(NODE_VERSION) $(foreach glibc,2014 _2_17 _2_24 _2_28,--platform manylinux$(glibc)_$(NODE_MACHINE))
 	$(NODE_PYTHON) -m pip wheel --no-deps --wheel-dir $(WHEELS) docopt
 
-# The oldest transformers that we support lies apart, ahead of the environment's own on the path.
-# The pytest plugins of the packages that it hides would not load.
-test-oldest: $(VENV)/oldest/transformers
-	PYTHONPATH=$(abspath $(VENV)/oldest) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(BIN)/python -m pytest -p xdist -n 2 -m "not slow and not long" tests/*/test_reference.py $(ARGS)
+# Two more environments, each built anew: the oldest packages that requirements.txt allows, and the newest of all.
+# A Python is a version, which uv finds or downloads, or the path of an interpreter.
+PYTHON_oldest ?= 3.11
+PYTHON_newest ?= 3.13
+PACKAGES_oldest := torch==2.11.0 transformers==5.17.0 peft==0.19.0 av==18.0.0
+PACKAGES_newest := --upgrade
+
+test-oldest test-newest: test-%: $(VENV)/.installed-requirements-dev
+	$(BIN)/uv venv --quiet --clear --python $(PYTHON_$*) $(VENV)/$*-environment
+	$(BIN)/uv pip install --quiet --python $(VENV)/$*-environment -r requirements.txt $(PACKAGES_$*) \
+		pytest pytest-xdist hypothesis datasets torchao
+	$(VENV)/$*-environment/bin/python -m pytest -n 2 -m "every_version and not long" $(ARGS)
 
 # Exported tokenizers must load in these releases of transformers. OneGen pins the first and VideoAlign the second.
 # Each lies in a folder of its own, without torch. The first has no wheels for Python 3.13 or newer.
-READERS := $(addprefix $(VENV)/readers/,4.43.0 4.45.2 4.57.6) $(VENV)/oldest
+READERS := $(addprefix $(VENV)/readers/,4.43.0 4.45.2 4.57.6 5.17.0)
 
 test-tokenizers: $(addsuffix /transformers,$(READERS))
 	TOKENIZER_READERS="$(abspath $(READERS))" \
 		$(BIN)/python -m pytest -m "not long" tests/exports/test_tokenizers.py $(ARGS)
 
 quick: $(VENV)/.installed-requirements-dev
-	$(BIN)/python -m pytest -n 2 -m "not slow and not long" tests/common tests/*/test_reference.py $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not ci and not long" tests/common tests/*/test_reference.py $(ARGS)
 
 lint: $(VENV)/.installed-requirements-dev
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
 
+# One version of each package that serves Python 3.11 to 3.13. To move one: ARGS="--upgrade-package torch"
+constraints: $(VENV)/.installed-requirements-dev
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --fork-strategy fewest --no-annotate \
+		--custom-compile-command "make constraints" --output-file constraints.txt requirements-dev.txt $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed-%: %.txt requirements.txt | $(BIN)/python
-	$(BIN)/python -m pip install -r $<
+$(VENV)/.installed-%: %.txt requirements.txt constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -r $< -c constraints.txt
 	touch $@
-
-$(VENV)/oldest/transformers: | $(VENV)/.installed-requirements-dev
-	$(BIN)/python -m pip install --upgrade --target $(@D) transformers==5.17.0
 
 $(VENV)/readers/%/transformers: | $(VENV)/.installed-requirements-dev
 	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --upgrade --target $(@D) transformers==$*

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from recipes.grpo_audio.random_model import write_wav
@@ -160,3 +161,14 @@ CASES = {
     "grpo": grpo_job,
 }
 ON_MINGS_CODE = ("dpo", "grpo")  # they have its models, its reading of records and its export
+
+
+def recipes(others=pytest.mark.ci, on_mings_code=pytest.mark.long):
+    """Parameters for a test of what all recipes share. `make test` runs it with Ming, and later tiers with the rest."""
+    later = [pytest.param(name, marks=on_mings_code if name in ON_MINGS_CODE else others) for name in list(CASES)[1:]]
+    return ["ming", *later]
+
+
+# For tests that take the fixture `job`, and are about common/ or launch/ alone, or mostly so.
+with_ming_only = pytest.mark.parametrize("job", ["ming"], indirect=True)
+with_others_as_long = pytest.mark.parametrize("job", recipes(others=pytest.mark.long), indirect=True)

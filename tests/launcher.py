@@ -94,6 +94,7 @@ def _run_rank(rank, size, port, log, script, args, probe, nodes):
     os.environ.update(GROUP_RANK=str(node), LOCAL_RANK=str(local_rank), LOCAL_WORLD_SIZE=str(size // nodes))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
     torch.accelerator.current_accelerator = lambda check_available=False: None
+    torch.cuda.is_available = lambda: False  # an optimizer's step asks, and a forked process cannot start CUDA
     torch.set_num_threads(1)
     if probe is not draw_curves:  # a third of a tiny run's time
         sys.modules["common.reporting.metrics"].plot_curves = lambda folder: None

@@ -4,7 +4,9 @@ Each test also has a `cpu` form, outside the marker, which keeps the test itself
 """
 
 import json
+import os
 import re
+import shutil
 from collections import defaultdict
 from functools import partial
 
@@ -15,6 +17,7 @@ from pytest import approx
 
 from common.distributed import fallbacks
 from common.distributed.attention import SharedKeys, packed_attention, sample_boundaries
+from common.distributed.attention_kernels import choose_attention_kernels
 from recipes.anole.generate import load_model
 from recipes.anole.generation import Generator, Sampling
 from recipes.anole.layouts import open_source
@@ -22,8 +25,14 @@ from recipes.anole.rows import Row, RowMaker
 from recipes.shared.split_attention import split_attention, split_mask
 from recipes.shared.vlm.experts import routed_experts
 from tests.anole.helpers import HUB
-from tests.cases import CASES, ON_MINGS_CODE
+from tests.cases import CASES, ON_MINGS_CODE, recipes
 from tests.cluster.helpers import checkpoint_tensors
+from tests.common.test_lora_layer import (
+    adapted_pair,
+    assert_near,
+    output_and_gradients,
+    share_of_a_tiny_update_that_arrives,
+)
 from tests.cuda_rehearsal.streams import GraphOnCpu, pretend_streams
 from tests.launcher import ROOT, launch, metrics, python
 from tests.ming.test_tuned_path import _take_the_cuda_path
@@ -124,6 +133,33 @@ def test_experts(device, inner):
     assert not gate_up_gradient[7].any() and not down_gradient[7].any()
 
 
+@pytest.mark.parametrize(("heads", "size", "is_causal"), [((8, 2, 2), 128, True), ((4, 4, 4), 80, False)])
+def test_attention_on_samples_of_one_length(device, heads, size, is_causal, monkeypatch):
+    """On an H100, cuDNN or FlashAttention-3 takes these."""
+    monkeypatch.setattr(fallbacks, "taken", {})
+    if device.type == "cuda":
+        choose_attention_kernels(device)
+
+    def attend(query, key, value):
+        packing = {"cu_seq_lens_q": sample_boundaries([600] * 3).to(query.device), "max_length_q": 600}
+        return packed_attention(None, query, key, value, **packing, is_causal=is_causal)[0]
+
+    assert_agrees_with_the_cpu(attend, [torch.randn(1, count, 1800, size) for count in heads], device)
+    assert "plain_flash" not in fallbacks.taken
+
+
+@pytest.mark.parametrize("way", ["plain", "padded", "int8", "float8"])
+def test_lora_inside_the_frozen_product(device, way):
+    has_float8 = torch.cuda.get_device_capability() >= (8, 9) if device.type == "cuda" else device.type == "cpu"
+    if way == "float8" and not has_float8:
+        pytest.skip("this device has no Float8")
+    ours, exact, x = adapted_pair(way)
+    block = torch.compile(ours.blocks[0].to(device), disable=device.type != "cuda")
+    found = [one.cpu() for one in output_and_gradients(block, x.to(device))]
+    assert_near(found, output_and_gradients(exact.blocks[0], x), {"int8": 0.03, "float8": 0.09}.get(way, 0.015))
+    assert share_of_a_tiny_update_that_arrives(way, device) == approx(1, abs=0.05)
+
+
 def gradients_by_kind(tensors):
     """A kind is a parameter's name without its layer's number."""
     kinds = defaultdict(list)
@@ -132,7 +168,7 @@ def gradients_by_kind(tensors):
     return {kind: torch.cat(some) for kind, some in kinds.items()}
 
 
-@pytest.mark.parametrize("recipe", CASES)
+@pytest.mark.parametrize("recipe", recipes())
 def test_steps_save_and_resume(device, recipe, tmp_path):
     job = CASES[recipe](tmp_path)
     saving = ("--save-every", 1, "--keep-last", 0)
@@ -212,16 +248,18 @@ runpy.run_module("train_grpo_audio", run_name="__main__")
 def test_graphs_follow_optimizer_steps_and_moved_weights(device, tmp_path):
     (script := tmp_path / "checked.py").write_text(CHECKED_ROLLOUTS)
     flags = CASES["grpo_audio"](tmp_path).flags(tmp_path / "run", "--train-iters", 4, "--lr", 0.05)
-    output = (launch(script, *flags) if device.type == "cpu" else python(script, *flags, PYTHONPATH=str(ROOT))).output
+    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])  # it may have unpacked wheels
+    output = (launch(script, *flags) if device.type == "cpu" else python(script, *flags, PYTHONPATH=path)).output
     assert output.count("graphs agree with eager: True") == 4
     # Without a capture, the comparison would be of eager steps with eager steps.
     was_eager = "eager_decoding" in json.loads((tmp_path / "run/run.json").read_text())["fallbacks"]
     assert was_eager == (device.type != "cuda")
 
 
-def test_graphs_follow_completions_that_leave_the_batch(device, tmp_path):
+def test_graphs_follow_completions_that_leave_the_batch(device, stock_model, tmp_path):
     """The trainer computes each sampled token's probability anew, without a cache. On the CPU, graphs are imitated."""
     job = CASES["grpo"](tmp_path)
+    job.model = shutil.copytree(stock_model("qwen2_5_vl"), tmp_path / "dense")  # float32 experts wait for the device
     (job.model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(100, 115))}))
     more = ("--train-iters", 2, "--max-completion-length", 24, "--precision", "fp32", "--no-compile", "--lr", 0.01)
     job.run(tmp_path / "eager", *more)

@@ -16,7 +16,7 @@ from tests.cuda_rehearsal.jobs import SCRIPTS, data_flags, turn, write_lines
 from tests.launcher import ROOT, launch, project_memory
 from tests.users.test_manual import commands
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.ci
 
 ROOM_GIB = 0.9 * 80e9 / 2**30
 FAMILIES = {

@@ -54,7 +54,7 @@ def test_compile_and_no_compile_are_refused_together(tmp_path):
     assert "not both" in ming.train(tmp_path, "--compile", "--no-compile", check=False).error
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("recipe", "processes", "more"),
     [

@@ -112,7 +112,6 @@ def test_grids_show_the_latest_weights_and_leave_training_alone(tmp_path, more):
     assert np.array_equal(last, Image.open(tmp_path / "expected.png")) and not np.array_equal(last, earlier)
 
 
-@pytest.mark.slow
 def test_blocks_compile_whole_and_once(tmp_path):
     more = ("--precision", "bf16", "--train-iters", 4, "--global-batch-size", 3, "--micro-batch-size", 2)
     train(tmp_path / "plain", *more)

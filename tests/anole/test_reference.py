@@ -28,6 +28,8 @@ from tests.anole.helpers import (
 from tests.cluster.helpers import checkpoint_tensors
 from tests.launcher import metrics
 
+pytestmark = pytest.mark.every_version
+
 CPU = torch.device("cpu")
 CASES = EXPECTED["generation"]
 

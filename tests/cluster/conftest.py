@@ -1,15 +1,15 @@
 import pytest
 
-from tests.cases import CASES
+from tests.cases import CASES, recipes
 
 
-@pytest.fixture(scope="session", params=CASES)
+@pytest.fixture(scope="session", params=recipes())
 def job(request, tmp_path_factory):
     """Shared, so no test may change its files."""
     return CASES[request.param](tmp_path_factory.mktemp("job"))
 
 
-@pytest.fixture(params=CASES)
+@pytest.fixture(params=recipes())
 def own_job(request, tmp_path):
     """One whose media a test may spoil."""
     job = CASES[request.param](tmp_path)

@@ -11,6 +11,7 @@ import pytest
 
 from common.checkpointing.free_space import available_host_memory
 from common.distributed.tuning import keep_compile_caches_on_the_node
+from tests.cases import recipes, with_ming_only, with_others_as_long
 from tests.cluster.helpers import (
     assert_same_run,
     assert_same_up_to_rounding,
@@ -25,7 +26,7 @@ from tests.launcher import metrics, python
 SMALL_PIECES = partial(set_constant, "common.data.scan", "RECORDS_PER_PIECE", 2)
 
 
-@pytest.mark.shared_code
+@pytest.mark.parametrize("own_job", recipes(others=pytest.mark.long), indirect=True)
 def test_a_scan_resumes_and_serves_a_later_job_until_a_file_changes(own_job, tmp_path):
     def files_opened(name, *more, **options):
         probe = partial(in_turn, SMALL_PIECES, partial(log_opened, own_job.media[0].parent, tmp_path / name))
@@ -42,7 +43,7 @@ def test_a_scan_resumes_and_serves_a_later_job_until_a_file_changes(own_job, tmp
     assert files_opened("check", "--check", "--global-batch-size", 1) == [0, 6, 7, 8, 9]
 
 
-@pytest.mark.any_recipe
+@with_ming_only
 def test_a_cache_that_cannot_be_written_costs_only_a_notice(job, tmp_path):
     (tmp_path / "file").touch()
     assert "is not cached" in job.run(tmp_path / "run", "--check", "--cache-dir", tmp_path / "file/cache").output
@@ -79,8 +80,8 @@ def _slow_weights(seconds):
     export.is_lora_weight = slowed(export.is_lora_weight, 0, [])  # between two gathers
 
 
-@pytest.mark.slow
-@pytest.mark.any_recipe
+@pytest.mark.ci
+@with_ming_only
 def test_slow_phases_outlast_a_short_collective_timeout(job, uninterrupted, tmp_path):
     files = {f"{job.media[0].parent}/*": 0, "*.distcp": 1, ".export/*": 0}
     probe = partial(in_turn, partial(_dawdle, files, 5), partial(_slow_weights, 5))
@@ -96,7 +97,7 @@ def _stall_in_the_backward_pass():
     torch.Tensor.backward = lambda loss: (time.sleep(3600 * rank()), backward(loss))
 
 
-@pytest.mark.any_recipe
+@with_ming_only
 def test_the_collective_timeout_does_end_a_stalled_step(job, tmp_path):
     result = job.run(tmp_path, "--collective-timeout", 3, processes=2, probe=_stall_in_the_backward_pass, check=False)
     assert result.codes == [1, 1] and "Timed out" in result.output
@@ -117,7 +118,7 @@ def _hub_with_a_cache_in(model, folder, is_shared):
 
 
 @pytest.mark.parametrize("is_shared", [True, False], ids=["shared-cache", "cache-per-node"])
-@pytest.mark.shared_code
+@with_others_as_long
 def test_a_hub_model_is_downloaded_once_for_each_cache(job, tmp_path, is_shared):
     probe = partial(_hub_with_a_cache_in, job.model, tmp_path, is_shared)
     output = job.run(
@@ -127,7 +128,7 @@ def test_a_hub_model_is_downloaded_once_for_each_cache(job, tmp_path, is_shared)
 
 
 @pytest.mark.long
-@pytest.mark.any_recipe
+@with_ming_only
 def test_an_offline_node_trains_from_the_hubs_cache(job, uninterrupted, tmp_path):
     cached = tmp_path / "hub/models--some--model"
     shutil.copytree(job.model, cached / "snapshots" / ("a" * 40))
@@ -144,7 +145,7 @@ def _work_in_own_folder(folder):
     set_constant("common.checkpointing.lock", "VISIBLE_WITHIN_SECONDS", 0)
 
 
-@pytest.mark.any_recipe
+@with_ming_only
 def test_a_save_folder_that_one_node_cannot_see_is_refused(job, tmp_path):
     error = job.run("run", processes=2, probe=partial(_work_in_own_folder, tmp_path), check=False).error
     assert "rank 1 on" in error and "cannot see run" in error
@@ -160,7 +161,7 @@ def _print_sharding():
     register_optimizer_step_pre_hook(show)
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_a_run_sharded_within_nodes_resumes_sharded_over_all(job, uninterrupted, tmp_path):
     for more, share in ((["--shard-within-node", "--stop-after", 4], "1/2"), ([], "1/4")):
         output = job.run(tmp_path, *more, processes=4, nodes=2, probe=_print_sharding).output
@@ -168,7 +169,7 @@ def test_a_run_sharded_within_nodes_resumes_sharded_over_all(job, uninterrupted,
     assert_same_up_to_rounding(tmp_path, uninterrupted, job.model)
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_idle_ranks_draw_a_warning(job, tmp_path):
     assert (
         "2 of 3 ranks may sit idle"

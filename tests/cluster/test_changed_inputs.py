@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.cases import CASES
+from tests.cases import CASES, recipes, with_ming_only, with_others_as_long
 from tests.cluster.helpers import after_step, assert_same_run, checkpoint_steps, history
 from tests.launcher import launch, metrics
 
@@ -37,7 +37,7 @@ def _replace_weights(path):
     other.replace(path)
 
 
-@pytest.mark.parametrize("recipe", CASES)
+@pytest.mark.parametrize("recipe", recipes())
 def test_a_base_model_that_changes_during_the_run_is_never_exported(recipe, tmp_path):
     job, run, lora = CASES[recipe](tmp_path), tmp_path / "run", ("--lora-rank", 2, "--train-iters", 3)
     job.run(tmp_path / "whole", *lora)
@@ -123,7 +123,7 @@ def _kill_the_workers():
         os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)  # `join` would hide the death from its rank
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_a_dead_loader_worker_costs_no_step(job, uninterrupted, tmp_path):
     probe = partial(after_step, _kill_the_workers, [2], only_rank=1)
     error = job.run(tmp_path, "--num-workers", 1, processes=2, probe=probe, check=False).error
@@ -137,7 +137,7 @@ def _make_metrics_unwritable(run):
     (run / "metrics.jsonl").mkdir()
 
 
-@pytest.mark.any_recipe
+@with_ming_only
 def test_metrics_that_cannot_be_written_cost_no_step_and_the_gap_is_named(job, uninterrupted, tmp_path):
     probe = partial(after_step, partial(_make_metrics_unwritable, tmp_path), [2], only_rank=0)
     assert "metrics.jsonl: Is a directory" in job.run(tmp_path, processes=2, probe=probe, check=False).error
@@ -148,7 +148,7 @@ def test_metrics_that_cannot_be_written_cost_no_step_and_the_gap_is_named(job, u
     assert history(tmp_path) == [row for row in history(uninterrupted) if row[0] != 3]
 
 
-@pytest.mark.any_recipe
+@with_ming_only
 def test_a_run_folder_that_moves_away_is_named(job, tmp_path):
     probe = partial(after_step, partial(shutil.move, tmp_path / "run", tmp_path / "moved"), [2], only_rank=0)
     error = job.run(tmp_path / "run", processes=2, probe=probe, check=False).error

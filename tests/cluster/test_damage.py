@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from common.checkpointing.export_check import missing_from_export
-from tests.cases import CASES
+from tests.cases import CASES, with_ming_only, with_others_as_long
 from tests.cluster.helpers import assert_identical, assert_same_run, checkpoint_steps
 from tests.cluster.test_resume import _dictate_validation
 from tests.launcher import launch
@@ -30,7 +30,7 @@ def flip_a_bit(path):
 
 
 @pytest.mark.parametrize("name", ["__0_0.distcp", "__1_0.distcp", ".metadata", "state.pt", "state.json"])
-@pytest.mark.any_recipe
+@with_ming_only
 def test_one_wrong_bit_in_a_checkpoint_is_named_and_the_one_before_is_used(job, uninterrupted, tmp_path, name):
     job.run(tmp_path, "--save-every", 2, "--stop-after", 4, processes=2)
     flip_a_bit(tmp_path / "checkpoints/step-4" / name)
@@ -47,7 +47,7 @@ def test_a_damaged_checkpoint_is_neither_exported_nor_branched_from(job, uninter
     assert "is damaged" in job.run(tmp_path / "branch", "--resume-from", checkpoint, check=False).error
 
 
-@pytest.mark.any_recipe
+@with_ming_only
 def test_with_every_checkpoint_damaged_the_run_does_not_start_again(job, tmp_path):
     job.run(tmp_path, "--save-every", 1, "--stop-after", 2)
     for step in (1, 2):
@@ -69,7 +69,7 @@ def cut_in_half(path):
 
 
 @pytest.mark.parametrize("damage", [os.unlink, cut_in_half, flip_a_bit], ids=lambda damage: damage.__name__)
-@pytest.mark.any_recipe
+@with_ming_only
 def test_run_json_is_restored_from_a_checkpoint(job, uninterrupted, tmp_path, damage):
     job.run(tmp_path, "--stop-after", 4, processes=2)
     run_id = json.loads((tmp_path / "run.json").read_text())["id"]
@@ -80,7 +80,7 @@ def test_run_json_is_restored_from_a_checkpoint(job, uninterrupted, tmp_path, da
     assert json.loads((tmp_path / "run.json").read_text())["id"] == run_id
 
 
-@pytest.mark.any_recipe
+@with_ming_only
 def test_a_run_json_that_is_lost_before_any_checkpoint_is_named(job, tmp_path):
     (tmp_path / "source").mkdir()
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
@@ -102,7 +102,7 @@ def test_a_missing_export_is_written_again_and_a_damaged_one_is_named(job, unint
     assert "already finished" in job.run(run, *flags).output and (run / "config.json").read_text() == edited_config
 
 
-@pytest.mark.any_recipe
+@with_ming_only
 def test_a_missing_export_without_a_checkpoint_is_an_error(job, tmp_path):
     flags = ("--train-iters", 2, "--save-only-model", "--val-path", job.data, "--keep-best", "val_loss")
     job.run(tmp_path, *flags, "--eval-every", 1, probe=partial(_dictate_validation, [1, 2]))
@@ -137,7 +137,7 @@ def test_an_export_tool_that_cannot_write_says_so_and_can_be_run_again(job, unin
     assert_identical(weights(tmp_path / "export"), weights(uninterrupted))
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_every_exported_file_is_as_readable_as_the_config(job, tmp_path):
     job.run(tmp_path, "--lora-rank", 2, "--train-iters", 1)
     files = (tmp_path / "adapter/adapter_model.safetensors", *tmp_path.glob("*.safetensors"))

@@ -5,10 +5,9 @@ import math
 import os
 from functools import partial
 
-import pytest
 import torch
 
-from tests.cases import CASES
+from tests.cases import CASES, with_ming_only
 from tests.cluster.helpers import checkpoint_steps
 from tests.cluster.test_faults import _poison
 from tests.launcher import launch, metrics
@@ -43,7 +42,7 @@ def test_a_final_validation_that_is_not_finite_fails_the_run(job, tmp_path):
     assert "validation loss after step 1" in failed.error and "Start again in a new --save" in failed.error
 
 
-@pytest.mark.any_recipe
+@with_ming_only
 def test_stops_neither_restart_the_count_nor_displace_the_sound_checkpoint(job, tmp_path):
     flags = (*DIVERGING, "--save-every", 1, "--keep-last", 1)
     for stop in (2, 3):

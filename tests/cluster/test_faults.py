@@ -15,6 +15,7 @@ import pytest
 import torch
 from pytest import approx
 
+from tests.cases import CASES, recipes, with_ming_only, with_others_as_long
 from tests.cluster.helpers import (
     after_step,
     assert_identical,
@@ -48,11 +49,11 @@ def _die_on(event, pattern, only_rank, nth=1):
 @pytest.mark.parametrize(
     ("probe", "left"),
     [
-        pytest.param(partial(_die_on, "open", ".step-4-*/*.distcp", 1), [2], marks=pytest.mark.shared_code),
-        pytest.param(partial(_die_on, "os.rename", ".step-4-*", 0), [2], marks=pytest.mark.shared_code),
-        pytest.param(partial(_die_on, "os.rename", "step-2", 0), [2, 4], marks=pytest.mark.shared_code),
+        pytest.param(partial(_die_on, "open", ".step-4-*/*.distcp", 1), [2], marks=pytest.mark.ci),
+        pytest.param(partial(_die_on, "os.rename", ".step-4-*", 0), [2], marks=pytest.mark.ci),
+        pytest.param(partial(_die_on, "os.rename", "step-2", 0), [2, 4], marks=pytest.mark.ci),
         (partial(_die_on, "open", ".export/*.safetensors", 0, 9), [8]),
-        pytest.param(partial(_die_on, "os.rename", ".export/*", 0, 3), [8], marks=pytest.mark.shared_code),
+        pytest.param(partial(_die_on, "os.rename", ".export/*", 0, 3), [8], marks=pytest.mark.ci),
     ],
     ids=["writing", "committing", "pruning", "exporting", "publishing"],
 )
@@ -68,7 +69,7 @@ def test_a_kill_while_saving_loses_nothing(job, uninterrupted, tmp_path, probe, 
 
 
 @pytest.mark.parametrize("name", ["__1_0.distcp", ".metadata", "state.json"])
-@pytest.mark.any_recipe
+@with_ming_only
 def test_a_damaged_newest_checkpoint_is_named_and_the_one_before_is_used(job, uninterrupted, tmp_path, name):
     job.run(tmp_path, "--save-every", 2, "--stop-after", 4, processes=2)
     file = tmp_path / "checkpoints/step-4" / name
@@ -78,7 +79,7 @@ def test_a_damaged_newest_checkpoint_is_named_and_the_one_before_is_used(job, un
     assert_same_run(tmp_path, uninterrupted)
 
 
-@pytest.mark.any_recipe
+@with_ming_only
 def test_a_run_whose_only_checkpoint_is_damaged_does_not_start_again_silently(job, tmp_path):
     job.run(tmp_path, "--stop-after", 2)
     (tmp_path / "checkpoints/step-2/__0_0.distcp").unlink()
@@ -94,7 +95,7 @@ NO_SPARE_MEMORY = partial(set_constant, "common.checkpointing.free_space", "avai
 
 
 @pytest.mark.parametrize("probes", [[], [NO_SPARE_MEMORY]], ids=["background", "blocking"])
-@pytest.mark.shared_code
+@with_others_as_long
 def test_a_full_disk_is_a_clear_error_that_keeps_the_last_checkpoint(job, uninterrupted, tmp_path, probes):
     options = ("--save-every", 2, "--keep-last", 1)
     output = job.run(tmp_path, *options, "--stop-after", 2, processes=2, probe=partial(in_turn, *probes)).output
@@ -111,7 +112,7 @@ def _report_free_space(size):
     shutil.disk_usage = lambda path: SimpleNamespace(free=size)
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_too_little_disk_is_found_at_the_start(job, uninterrupted, tmp_path):
     checkpoint = sum(tensor.nbytes for tensor in checkpoint_tensors(uninterrupted, 1).values())
     assert "Make room" in job.run(tmp_path, probe=partial(_report_free_space, checkpoint), check=False).error
@@ -137,13 +138,13 @@ def _hold_the_commit(folder):
     common.checkpointing.checkpoints.commit = commit_later
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_training_goes_on_during_a_save_without_leaking_into_it(job, uninterrupted, tmp_path):
     job.run(tmp_path, "--save-every", 2, "--keep-last", 0, processes=2, probe=partial(_hold_the_commit, tmp_path))
     assert_identical(checkpoint_tensors(tmp_path, 2), checkpoint_tensors(uninterrupted, 2))
 
 
-@pytest.mark.any_recipe
+@with_ming_only
 def test_a_second_job_on_one_folder_is_refused(job, uninterrupted, tmp_path):
     run, go = tmp_path / "run", tmp_path / "go"
 
@@ -160,7 +161,7 @@ def test_a_second_job_on_one_folder_is_refused(job, uninterrupted, tmp_path):
 
 @pytest.mark.parametrize(
     "number",
-    [signal.SIGUSR1, *(pytest.param(one, marks=pytest.mark.shared_code) for one in (signal.SIGTERM, signal.SIGINT))],
+    [signal.SIGUSR1, *(pytest.param(one, marks=pytest.mark.ci) for one in (signal.SIGTERM, signal.SIGINT))],
     ids=lambda number: number.name,
 )
 def test_a_signal_to_one_rank_stops_all_at_the_same_step(job, uninterrupted, tmp_path, number):
@@ -177,6 +178,7 @@ def spoil(media):
     return [media[1], media[5], media[2]]
 
 
+@pytest.mark.parametrize("own_job", [name for name in CASES if name not in ("anole", "onegen")], indirect=True)
 def test_unreadable_media_is_named_counted_and_left_out(own_job, tmp_path):
     spoilt, one_step = spoil(own_job.media), ("--global-batch-size", 10, "--train-iters", 2)
     options = (*one_step, "--max-bad-samples", 3, "--val-path", own_job.data, "--num-workers", 1)
@@ -195,7 +197,7 @@ def test_unreadable_media_is_named_counted_and_left_out(own_job, tmp_path):
     assert scores[0] == approx(scores[1], rel=0.02 if own_job.is_sampled else 1e-4)
 
 
-@pytest.mark.shared_code
+@pytest.mark.parametrize("own_job", recipes(others=pytest.mark.long), indirect=True)
 def test_the_budget_holds_across_a_resume_and_a_step_without_samples_is_skipped(own_job, tmp_path):
     for path in (own_job.media[2], own_job.media[4]):
         own_job.damage_unseen(path)
@@ -224,7 +226,7 @@ def _no_shared_memory():
     os.register_at_fork(after_in_child=partial(resource.setrlimit, resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY)))
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_a_worker_without_shared_memory_ends_the_job(job, tmp_path):
     result = job.run(tmp_path, "--num-workers", 1, processes=2, probe=_no_shared_memory, check=False, timeout=120)
     if job.script == "train_grpo.py":  # its workers hand on pictures, not tensors, and so need none
@@ -233,7 +235,7 @@ def test_a_worker_without_shared_memory_ends_the_job(job, tmp_path):
         assert "/dev/shm" in result.error
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_a_step_of_many_micro_batches_does_not_run_out_of_file_descriptors(job, tmp_path):
     (tmp_path / "data.jsonl").write_text(job.data.read_text() * 6)
     data = ("--data-path", tmp_path / "data.jsonl", "--data-dir", job.data.parent, "--train-iters", 1)
@@ -274,7 +276,7 @@ def test_a_non_finite_step_changes_nothing_on_any_rank(job, tmp_path):
     assert [row["step"] for row in metrics(tmp_path, "skipped")] == [3]
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_non_finite_steps_in_a_row_stop_the_run_and_keep_the_good_checkpoint(job, tmp_path):
     options = {"processes": 2, "probe": partial(_poison, [2, 4, 5, 6]), "check": False}
     assert "3 steps up to step 6" in job.run(tmp_path, "--save-every", 1, "--keep-last", 1, **options).error
@@ -286,7 +288,7 @@ def _raise(error):
     raise error
 
 
-@pytest.mark.any_recipe
+@with_ming_only
 def test_an_error_on_one_rank_ends_ranks_that_are_stuck(job, tmp_path):
     fail = partial(after_step, partial(_raise, ZeroDivisionError("my own bug")), [2], only_rank=2)
     stick = partial(after_step, partial(time.sleep, 3600), [2], only_rank=0)  # as in a collective on a GPU
@@ -296,7 +298,7 @@ def test_an_error_on_one_rank_ends_ranks_that_are_stuck(job, tmp_path):
     assert "Rank 2 on" in result.output
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_out_of_memory_names_the_flags_to_change(job, tmp_path):
     probe = partial(after_step, partial(_raise, torch.OutOfMemoryError("Tried to allocate 2 GiB")), [1], only_rank=1)
     error = job.run(tmp_path / "run", "--dry-run", processes=2, probe=probe, check=False).error

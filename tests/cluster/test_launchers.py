@@ -9,10 +9,11 @@ import sys
 
 import pytest
 
+from tests.cases import with_ming_only
 from tests.cluster.helpers import assert_same_run, assert_same_up_to_rounding, checkpoint_steps
 from tests.launcher import ROOT, metrics, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.ci
 
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "PYTHON": sys.executable, "PROCESSES": "2"}
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
@@ -47,7 +48,7 @@ def start():
     ],
     ids=["TERM", "INT", "USR1-forwarded", "USR1-not-forwarded"],
 )
-@pytest.mark.any_recipe
+@with_ming_only
 def test_a_signal_to_torchrun_with_workers_running(job, uninterrupted, tmp_path, start, launcher, number, reason):
     run, brake = tmp_path / "run", tmp_path / "brake"
     brake.touch()
@@ -63,7 +64,7 @@ def test_a_signal_to_torchrun_with_workers_running(job, uninterrupted, tmp_path,
     assert_same_run(run, uninterrupted)
 
 
-@pytest.mark.any_recipe
+@with_ming_only
 def test_two_agents_sharded_within_and_replicated_across_match_one_process(job, tmp_path, start):
     command = ["launch/node.sh", job.script, *job.flags(tmp_path / "nodes", "--shard-within-node")]
     meeting = {"NODES": "2", "HEAD": "127.0.0.1", "PORT": str(free_port())}

@@ -10,7 +10,7 @@ import torch
 from pytest import approx
 
 from common.data.order import SampleOrder
-from tests.cases import BATCH, SAMPLES
+from tests.cases import BATCH, CASES, SAMPLES, recipes, with_others_as_long
 from tests.cluster.helpers import (
     assert_identical,
     assert_same_run,
@@ -29,7 +29,7 @@ def order_of(run):
     return SampleOrder(SAMPLES, BATCH, json.loads((run / "run.json").read_text())["flags"]["seed"], shuffle=True)
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=[pytest.mark.slow, pytest.mark.shared_code])])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.ci)])
 def test_stopping_anywhere_changes_no_bit_and_rereads_no_media(job, uninterrupted, tmp_path, workers):
     run, done = tmp_path / "run", 0
     for stop in (2, 3, 5, 7, 8):  # within the first epoch, at its end, within later ones
@@ -46,8 +46,8 @@ def test_stopping_anywhere_changes_no_bit_and_rereads_no_media(job, uninterrupte
     assert checkpoint_steps(run) == [7, 8]
 
 
-@pytest.mark.parametrize("processes", [1, pytest.param(4, marks=pytest.mark.shared_code)])
-@pytest.mark.every_recipe
+@pytest.mark.parametrize("processes", [1, pytest.param(4, marks=pytest.mark.ci)])
+@pytest.mark.parametrize("job", CASES, indirect=True)
 def test_resuming_on_another_world_size(job, uninterrupted, tmp_path, processes):
     job.run(tmp_path, "--stop-after", 4, processes=2)
     job.run(tmp_path, "--micro-batch-size", 1, "--recompute", processes=processes)
@@ -74,7 +74,7 @@ def test_lora_with_dropout_resumes_exactly_from_a_small_checkpoint(job, uninterr
     assert adapters[0].read_bytes() == adapters[1].read_bytes()
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_a_finished_run_goes_on_when_made_longer_and_notes_edited_source(job, tmp_path):
     script, run, constant = tmp_path / "mine.py", tmp_path / "run", ("--lr-schedule", "constant", "--warmup-ratio", 0)
     script.write_text(original := (ROOT / job.script).read_text())
@@ -88,14 +88,14 @@ def test_a_finished_run_goes_on_when_made_longer_and_notes_edited_source(job, tm
     assert_same_run(run, tmp_path / "whole")
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_stop_after_a_step_already_done_trains_nothing(job, tmp_path):
     job.run(tmp_path, "--stop-after", 2)
     assert "already at step 2" in job.run(tmp_path, "--stop-after", 2).output
     assert len(metrics(tmp_path)) == 2
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_a_branch_with_the_same_flags_is_the_same_run(job, uninterrupted, tmp_path):
     branch = ("--resume-from", uninterrupted / "checkpoints/step-4")
     job.run(tmp_path, *branch, "--stop-after", 6, processes=2)
@@ -116,7 +116,7 @@ def test_a_branch_with_another_batch_size_takes_the_next_samples(job, uninterrup
     assert all(torch.equal(found[key], start[key]) for key in start if key.startswith("weight/"))
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_a_branch_that_would_lose_what_was_learned_is_refused(job, uninterrupted, tmp_path):
     branch = ("--resume-from", uninterrupted / "checkpoints/step-4")
     assert "lacks or freezes" in job.run(tmp_path / "a", *branch, "--lora-rank", 2, check=False).error
@@ -155,7 +155,7 @@ def _dictate_validation(losses):
     Metrics.log = log
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_the_best_checkpoint_outlives_newer_ones_and_a_resume(job, tmp_path):
     more = ("--val-path", job.data, "--eval-every", 1, "--keep-best", "val_loss", "--keep-last", 1)
     probe = partial(_dictate_validation, [5, 6, 2, float("nan"), 4, 3, 2.5, 7])
@@ -170,7 +170,7 @@ def test_the_best_checkpoint_outlives_newer_ones_and_a_resume(job, tmp_path):
     assert checkpoint_steps(tmp_path) == [3, 8]
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_the_clock_brings_checkpoints_and_the_time_limit_a_stop(job, tmp_path):
     assert "on --time-limit" in job.run(tmp_path, "--time-limit", "0.001s", processes=2).output
     assert checkpoint_steps(tmp_path) == [1]
@@ -179,7 +179,7 @@ def test_the_clock_brings_checkpoints_and_the_time_limit_a_stop(job, tmp_path):
     assert [row["save_s"] > 0 for row in metrics(tmp_path)] == [False, False, True, True]
 
 
-@pytest.mark.every_recipe
+@pytest.mark.parametrize("job", recipes(on_mings_code=pytest.mark.ci), indirect=True)
 def test_a_dry_run_rehearses_the_heaviest_step_and_leaves_nothing(job, uninterrupted, tmp_path):
     output = job.run(tmp_path / "new/run", "--dry-run", "--val-path", job.data, processes=2).output
     tokens = int(re.search(r"heaviest, of ([\d,]+) tokens", output)[1].replace(",", ""))
@@ -188,14 +188,14 @@ def test_a_dry_run_rehearses_the_heaviest_step_and_leaves_nothing(job, uninterru
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_a_profile_holds_three_steps(job, tmp_path):
     job.run(tmp_path, "--profile", processes=2)
     names = [event.get("name", "") for event in json.loads((tmp_path / "profile.json").read_text())["traceEvents"]]
     assert sum(name.startswith("ProfilerStep") for name in names) == 3 and "aten::mm" in names
 
 
-@pytest.mark.shared_code
+@with_others_as_long
 def test_formats_of_a_newer_release_are_refused(job, uninterrupted, tmp_path):
     checkpoint = shutil.copytree(uninterrupted / "checkpoints/step-1", tmp_path / "step-1")
     state = json.loads((checkpoint / "state.json").read_text())

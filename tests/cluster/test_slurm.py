@@ -12,13 +12,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.cases import with_ming_only
 from tests.cluster.helpers import assert_same_run, checkpoint_steps
 from tests.cluster.test_launchers import ON_CPU, free_port
 from tests.launcher import ROOT, metrics, wait_until
 
 SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin"
 MISSING = [name for name in ("slurmctld", "slurmd", "sbatch", "munged") if not shutil.which(name, path=SEARCH_PATH)]
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(MISSING, reason=f"not installed: {', '.join(MISSING)}")]
+pytestmark = [pytest.mark.ci, pytest.mark.skipif(MISSING, reason=f"not installed: {', '.join(MISSING)}")]
 
 SETTINGS = """
 ClusterName=test
@@ -93,7 +94,7 @@ def steps_done(run):
     return len(metrics(run)) if (run / "metrics.jsonl").exists() else 0
 
 
-@pytest.mark.any_recipe
+@with_ming_only
 def test_a_job_requeues_until_it_finishes_but_never_after_a_failure_or_a_cancel(slurm, job, tmp_path):
     run, log, brake, length = tmp_path / "run", tmp_path / "log", tmp_path / "brake", ("--train-iters", 40)
     command = ["tests/cluster/paced.py", brake, job.script, *job.flags(run, *length, "--num-workers", 1)]

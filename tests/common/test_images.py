@@ -10,6 +10,8 @@ from common.errors import MediaError, UserError
 from recipes.shared.images import decode_image, image_size, lay_on_white, load_image
 from recipes.shared.media_paths import find_media, find_picture
 
+pytestmark = pytest.mark.every_version
+
 FAILING = Path(__file__).parent.parent / "failing_inputs"
 GREYS = np.arange(0, 240, 20, dtype=np.uint8).reshape(3, 4)
 

@@ -12,7 +12,7 @@ calls = Counter()
 def check_arguments(name, args, kwargs):
     for ending, check in CHECKS.items():
         if ending in name:
-            calls[ending] += 1
+            calls[ending.replace("cudnn_or_flash", "_varlen")] += 1
             check(*args, **kwargs)
 
 
@@ -82,11 +82,23 @@ def _scaled_mm(left, right, left_scale, right_scale, *rest, **options):
     _require(left_scale.dtype == right_scale.dtype == torch.float32, "scaled_mm", "float32 scales", left_scale)
 
 
+def _large_product(left, right, *rest, **options):
+    """cuBLAS takes any widths, but gives odd ones to kernels that are several times slower."""
+    if min(*left.shape, *right.shape) >= 1024 and left.dtype == torch.bfloat16:
+        is_fast = all(_is_aligned(matrix, -1) or _is_aligned(matrix, -2) for matrix in (left, right))
+        _require(is_fast, "a large product", "strides of 16 bytes to be fast", left, right)
+
+
 CHECKS = {
+    "aten.mm.": _large_product,
+    "aten.addmm.": lambda bias, *args, **options: _large_product(*args),
+    "adapted_mm.": lambda x, weight, *adapter: _large_product(x, weight.T),
     "_scaled_mm.": _scaled_mm,
     "_efficient_attention_forward.": _packed_efficient_attention,
     "_varlen_attn.": _flash,
     "_varlen_attn_backward.": _flash_backward,
+    "cudnn_or_flash_attn.": lambda *args: _flash(*args[:4], args[3]),  # one set of boundaries serves the keys too
+    "cudnn_or_flash_attn_backward.": lambda *args: _flash_backward(*args[:7], args[6]),
     "_grouped_mm.": _grouped_mm,
     "_efficient_attention.": _efficient_attention,
 }

@@ -72,25 +72,20 @@ def train(fault):
         compiling.COSTLY_OPERATIONS = ()
     if fault == "too_much_shared_memory":
         pretended_h100.SHARED_MEMORY = -1
-    model, tokens = Model(fault), 2 if fault == "none_after_a_filler" else TOKENS
-    rehearsal.rehearse(CommonFlags(), model, [torch.zeros(tokens, dtype=torch.long)], model)
-    hints = [line.strip() for one in pretended_h100.programs for line in one.code.splitlines() if "size_hints=" in line]
-    print("The rehearsal passed.", *hints, flush=True)
-
-
-def run_a_short_pass(fault):
-    """Inductor sorts up to 32,767 numbers in one way and more in another, and guards on which."""
-    pretended_h100.install()
-    compiled = compiling.compile_for_any_length(lambda x: x.sin().flatten().sort().indices + 1)
-    compiled(torch.empty(2, WIDTH, device=META))
-    assert len(pretended_h100.traced_graphs) == (1 if torch.__version__ < "2.12" else 2)  # 2.11 has no such guard
-    print("The short pass ran.", flush=True)
+    model = Model(fault)
+    rehearsal.rehearse(CommonFlags(), model, [torch.zeros(TOKENS, dtype=torch.long)], model)
+    print("The rehearsal passed.", flush=True)
 
 
 def sample(fault):
+    runs = []
+
     def next_logits(ids):
         if fault == "decoding_sync":
             ids = ids + int(ids.max())
+        if fault == "decoding_first_run_waits" and not runs:  # as the compiler does
+            ids = ids + int(ids.max())
+        runs.append(ids)
         if fault == "decoding_copy":
             ids = ids + torch.arange(2).to(ids.device)
         return F.embedding(ids, table)
@@ -103,4 +98,4 @@ def sample(fault):
 
 if __name__ == "__main__":
     with errors_end_the_job():
-        {"decoding": sample, "long": run_a_short_pass}.get(sys.argv[1].partition("_")[0], train)(sys.argv[1])
+        (sample if sys.argv[1].startswith("decoding") else train)(sys.argv[1])

@@ -17,8 +17,11 @@ import torch
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import codecache, compile_fx, config, graph, scheduler
 from torch._inductor.runtime import triton_helpers
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
+
+from common.distributed import attention_kernels
 
 CUDA, META = torch.device("cuda", 0), torch.device("meta")
 SHARED_MEMORY = 227 * 1024  # the most that one thread block may take
@@ -59,6 +62,7 @@ traced_graphs = []  # one for each time that Dynamo compiled something
 
 def install(allows_graph_breaks=False):
     _pretend_a_device()
+    attention_kernels.in_use.add("cudnn")  # as on an H100 that passes the check at start-up
     # These would allocate on the device, time kernels on it, or skip what is being tested.
     config.joint_graph_constant_folding = config.shape_padding = False
     config.fx_graph_cache = torch._functorch.config.enable_autograd_cache = False
@@ -140,16 +144,18 @@ def _build_program(module, inputs, **options):
         program = Program(options["graph_id"], bool(options.get("is_backward")), products, ready.args[0])
     programs.append(program)
 
-    code = program.code.replace("async_compile.triton(", "build_kernel(")
+    code = program.code.replace("async_compile.triton(", "load_kernel(")
     code = code.replace("torch.cuda._DeviceGuard(0)", "nullcontext()")
     code = re.sub(r"torch.cuda.set_device\(0\)|get_raw_stream\(0\)", "0", code)
     code = re.sub(r"(?m)^(empty_strided_cuda = |from .* as get_raw_stream).*", "", code)
     code = code.replace("device(type='cuda', index=0)", "device('meta')")
-    scope = {"__name__": "", "build_kernel": partial(_build_kernel, program), "nullcontext": nullcontext}
+    code = code.replace("async_compile.wait(globals())", "build_kernels(globals())")
+    scope = {"__name__": "", "load_kernel": _load_kernel, "nullcontext": nullcontext}
+    scope["build_kernels"] = partial(_build_kernels, program)
     scope["empty_strided_cuda"] = lambda size, stride, dtype: torch.empty_strided(
         size, stride, dtype=dtype, device=META
     )
-    exec(code, scope)
+    exec(compile(code, codecache.write(code, "py")[1], "exec"), scope)  # Triton reads a kernel's source from its file
 
     def run(arguments):
         return scope["call"](arguments)
@@ -158,8 +164,18 @@ def _build_program(module, inputs, **options):
     return run
 
 
-def _build_kernel(program, name, source, device_str):
-    kernel = getattr(codecache.PyCodeCache.load(source), name)
+def _load_kernel(name, source, device_str):
+    """Before torch 2.16, the wrapper holds each kernel as a string."""
+    return getattr(codecache.PyCodeCache.load(source), name)
+
+
+def _build_kernels(program, scope):
+    for name, kernel in list(scope.items()):
+        if isinstance(kernel, CachingAutotuner):
+            scope[name] = _build_kernel(program, name, kernel)
+
+
+def _build_kernel(program, name, kernel):
     if kernel.configs:  # none, if the same kernel has been built before
         kernel.configs = kernel.configs[:1]
         kernel.precompile(warm_cache_only=True)

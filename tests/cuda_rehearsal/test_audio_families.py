@@ -18,7 +18,7 @@ from tests.cuda_rehearsal.test_recipes import LAYERS, MODES, _decode, _replace_t
 from tests.grpo_audio.stock_models import write_settings
 from tests.launcher import launch
 
-pytestmark = [pytest.mark.cuda_rehearsal, pytest.mark.slow, pytest.mark.long]
+pytestmark = [pytest.mark.cuda_rehearsal, pytest.mark.long]
 
 # Both have Qwen2.5-7B's decoder. transformers' defaults for their encoders are the released ones.
 DECODER = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}

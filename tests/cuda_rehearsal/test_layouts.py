@@ -15,7 +15,7 @@ from tests.cuda_rehearsal import kernel_needs, pretended_h100, rehearsal
 from tests.cuda_rehearsal.test_recipes import check, result_of
 from tests.launcher import SERVER
 
-pytestmark = [pytest.mark.cuda_rehearsal, pytest.mark.slow]
+pytestmark = [pytest.mark.cuda_rehearsal, pytest.mark.ci]
 LONG = pytest.mark.long
 ROOM = 0.9 * 80e9
 SMALL_LORA = "--lora-rank 64 --recompute --micro-batch-tokens 2048"
@@ -102,6 +102,12 @@ def _count_float8_products(*arguments):
 def test_float8_needs_one_graph_for_every_length(family, tmp_path):
     found = result_of(check("ming", family, tmp_path, "--float8", instead=_count_float8_products))
     assert found >= 3 * 3 * 5  # three products for five layers or more, in each of three blocks
+
+
+@pytest.mark.every_version
+def test_frozen_float8_weights_need_one_graph_for_every_length(tmp_path):
+    found = result_of(check("ming", "qwen2", tmp_path, "--float8", "--lora-rank", 16, instead=_count_float8_products))
+    assert found >= 2 * 3 * 5  # no product for the weights' own gradients
 
 
 @pytest.mark.parametrize(("family", "kind"), [("ming", "nf4"), ("qwen3_vl_moe", "int8")])

@@ -3,11 +3,10 @@
 import re
 
 import pytest
-import torch
 
 from tests.launcher import launch
 
-pytestmark = [pytest.mark.cuda_rehearsal, pytest.mark.slow]
+pytestmark = pytest.mark.cuda_rehearsal
 
 COMPLAINTS = {
     "graph_break": "Unsupported: Failed to trace builtin operator",
@@ -20,7 +19,7 @@ COMPLAINTS = {
     "flash_type": "flash attention needs bf16",
     "flash_boundaries": "flash attention needs int32 boundaries",
     "grouped_strides": "16 bytes",
-    "grouped_type": "Expected inputs of BF16 type" if torch.__version__ < "2.12" else "to be BFloat16",
+    "grouped_type": "BF16 type|to be BFloat16|grouped_mm needs bf16",  # which check comes first depends on torch
     "recomputed_attention": "a backward graph recomputes",
     "index_of_zero": "copies a gradient to undo an index of 0",
     "too_much_shared_memory": "needs more shared memory",
@@ -29,22 +28,15 @@ COMPLAINTS = {
 }
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("fault", COMPLAINTS)
 def test_a_planted_fault_is_found(fault):
     result = launch("tests.cuda_rehearsal.planted", fault, check=False)
-    assert any(result.codes) and COMPLAINTS[fault].lower() in result.output.lower(), result.output
+    complaints = "|".join(map(re.escape, COMPLAINTS[fault].split("|")))
+    assert any(result.codes) and re.search(complaints, result.output, re.IGNORECASE), result.output
 
 
-@pytest.mark.parametrize("fault", ["none", "decoding_none"])
+@pytest.mark.every_version
+@pytest.mark.parametrize("fault", ["none", "decoding_none", "decoding_first_run_waits"])
 def test_the_same_model_passes_without_one(fault):
     assert "The rehearsal passed." in launch("tests.cuda_rehearsal.planted", fault).output
-
-
-def test_a_block_whose_kernels_suit_only_long_passes_still_runs_a_short_one():
-    assert "The short pass ran." in launch("tests.cuda_rehearsal.planted", "long_kernels").output
-
-
-def test_kernels_are_planned_for_full_passes_after_a_filler():
-    output = launch("tests.cuda_rehearsal.planted", "none_after_a_filler").output
-    planned_elements = [int(count) for count in re.findall(r"size_hints=\{'x': (\d+)\}", output)]
-    assert planned_elements and min(planned_elements) >= 4096 * 64

@@ -16,7 +16,7 @@ from recipes.shared.vlm.families import delta_rule
 from tests.cuda_rehearsal import rehearsal
 from tests.cuda_rehearsal.test_recipes import LAYERS, MODES, _decode, check, result_of
 
-pytestmark = [pytest.mark.cuda_rehearsal, pytest.mark.slow]
+pytestmark = [pytest.mark.cuda_rehearsal, pytest.mark.ci]
 
 
 def _on_device(*shape):
@@ -73,7 +73,7 @@ def _roll_out(cfg, model, *unused):
 
     def roll_out():
         delta_rule.with_last_states = _like_the_delta_rules_kernels
-        prefill = Prefill(model, data.chat, prompts, cfg.micro_batch_tokens, keeps_image_vectors=True)
+        prefill = Prefill(model, data.chat, prompts, cfg.pass_tokens, keeps_image_vectors=True)
         sampler = Sampler(sampling, [1], torch.zeros(len(model.parts.head.weight), dtype=torch.bool, device=META))
         draws = torch.cat([sampling.draws(prompt, 1, per_token=2) for prompt in prompts])
         sampler.complete(prefill.cache, prefill.first_logits, prefill.stepper, draws)

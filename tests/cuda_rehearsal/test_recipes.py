@@ -23,7 +23,7 @@ from tests.cuda_rehearsal import pretended_h100, rehearsal
 from tests.cuda_rehearsal.jobs import SCRIPTS, data_flags
 from tests.launcher import launch
 
-pytestmark = [pytest.mark.cuda_rehearsal, pytest.mark.slow]
+pytestmark = [pytest.mark.cuda_rehearsal, pytest.mark.ci]
 
 LAYERS = 3  # the first, whose input may need no gradient, and two that must share a graph
 MODES = {"full": ["--lora-rank", 0], "lora": ["--lora-rank", 16], "recompute": ["--lora-rank", 0, "--recompute"]}
@@ -63,8 +63,11 @@ FURTHER_FAMILIES = {
     "gemma4": "full",
     "gemma4_moe": "lora",
 }
+MARKS_IN_CI = {("ming", "qwen2_5_vl"): pytest.mark.every_version}
 CASES = [
-    pytest.param(recipe, family, mode, marks=[] if mode == in_ci else [pytest.mark.long])
+    pytest.param(
+        recipe, family, mode, marks=MARKS_IN_CI.get((recipe, family), []) if mode == in_ci else pytest.mark.long
+    )
     for (recipe, family), in_ci in FAMILIES.items()
     for mode in MODES
 ]
@@ -80,7 +83,8 @@ def check(recipe, family, folder, *flags, instead, layers=LAYERS, probe=None):
 
 
 def _replace_the_report(instead):
-    def report_fit(cfg, world, job, batches):
+    def report_fit(cfg, world, job):
+        batches = job.batches_under(cfg)
         lower_precision(job.model, cfg, GPU)
         print("\nrehearsed:", json.dumps(instead(cfg, job.model, batches, job.loss_of)), flush=True)
 

@@ -78,7 +78,7 @@ def check_onegen(tmp_path, model, **options):
     return onegen.train(tmp_path / "run", *flags, **options)
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_a_model_with_only_bin_files_gets_a_command_that_converts_it(hub, tmp_path):
     model = shutil.copytree(onegen.MODEL, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     torch.save(load_file(onegen.MODEL / "model.safetensors"), model / "pytorch_model.bin")

@@ -70,7 +70,6 @@ def write_qwen(folder, *sources):
 
 
 @needs_released
-@pytest.mark.slow
 def test_ming_has_the_released_names_and_passes_the_check(tmp_path):
     folder = write_ming(tmp_path / "model")
     model, _ = build_model(ModelFolder(folder), folder)
@@ -119,7 +118,6 @@ def test_a_ming_without_its_tokenizer_names_the_revision_that_has_it(tmp_path):
 
 
 @needs_released
-@pytest.mark.slow
 def test_qwen2_vl_passes_the_video_rewards_check(tmp_path):
     assert write_qwen(tmp_path / "model", QWEN2_VL) == 2_208_985_600
     video.train(tmp_path / "run", "--check", load=tmp_path / "model")

@@ -26,7 +26,6 @@ from tests.exports.readers import READERS, TEXTS, read_with
 from tests.onegen import helpers as onegen
 from tests.video_reward import helpers as video
 
-pytestmark = pytest.mark.slow
 ONEGEN_OPTIONS = {"add_prefix_space": False}  # as its evaluator.py loads a tokenizer
 ALL_TEXTS = [*TEXTS, f"Who?{onegen.Q} Ada {onegen.D}.", "Good<|VQ_reward|> and <|TA_reward|>"]
 TEMPLATE = "{% for m in messages %}[INST] {{ m.content }}[/INST]{% endfor %}"

@@ -9,6 +9,8 @@ from common.errors import MediaError
 from recipes.shared.audio import RATE, Samples, read_audio
 from tests.launcher import ROOT
 
+pytestmark = pytest.mark.every_version
+
 
 def write_channels(path, pcm, rate=RATE):
     """`pcm` is (samples, channels)."""

@@ -25,6 +25,8 @@ from tests.ming.helpers import write_records
 from tests.onegen.helpers import read_lines
 from train_grpo_audio import Config
 
+pytestmark = pytest.mark.every_version
+
 
 @pytest.mark.parametrize(
     ("name", "codec", "rate", "layout"),

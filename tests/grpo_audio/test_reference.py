@@ -24,6 +24,8 @@ from tests.ming.test_tuned_path import _take_the_cuda_path
 from tests.onegen.helpers import read_lines
 from tests.varlen_stand_in import varlen_on_cpu
 
+pytestmark = pytest.mark.every_version
+
 PARTS = {"encoder": "audio_encoder", "projector": "projector", "decoder": "decoder_with_head"}
 TABLES = json.loads((REFERENCE / "rewards.json").read_text())
 KL_REFERENCE = ("--original-model-name-or-path", REFERENCE / "ref_model")

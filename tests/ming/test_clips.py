@@ -1,6 +1,7 @@
 """Clips for transformers' families, against their own processors on the whole decoded clip."""
 
 import shutil
+from importlib.metadata import version
 import tracemalloc
 
 import av
@@ -29,6 +30,12 @@ from tests.ming.templates import FAILING, targets_of
 from tests.ming.test_further_families import Stock
 from tests.video_reward.helpers import moving_pattern
 
+pytestmark = pytest.mark.every_version
+
+needs_mended_stock = pytest.mark.skipif(
+    version("transformers").startswith("5.17."),
+    reason="this release misplaces the text after a clip, and doubles Qwen3-VL's marks. We follow the later ones",
+)
 FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen2_vl", "qwen3_5"]
 QWEN_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role + '\n' }}{% for part in m.content %}"
@@ -106,6 +113,7 @@ def stock_losses(model, folder, records):
     return torch.cat(losses)
 
 
+@needs_mended_stock
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tokens_pixels_and_packed_losses_equal_stock(video_model, media, family):
     folder, records = video_model(family), conversations(media, family)
@@ -123,6 +131,7 @@ def test_tokens_pixels_and_packed_losses_equal_stock(video_model, media, family)
     torch.testing.assert_close(-model(pack(samples, chat, run_tower=False)).log_probs, losses, rtol=0, atol=1e-4)
 
 
+@needs_mended_stock
 @pytest.mark.parametrize("family", FAMILIES[:3])
 def test_two_ranks_with_the_flags_equal_stock_with_the_exports_processor(video_model, media, tmp_path, family):
     source, records, run = video_model(family), conversations(media, family), tmp_path / "run"

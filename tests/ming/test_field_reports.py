@@ -122,7 +122,7 @@ def _measure_growth(folder):
     training.export_on_main = partial(measured, training.export_on_main)
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_no_rank_holds_the_whole_model(tmp_path):
     sizes = {"vocab_size": 512, "hidden_size": 256, "num_hidden_layers": 24, "num_attention_heads": 2}
@@ -152,7 +152,6 @@ def _record_optimizer_dtypes(file):
     register_optimizer_step_post_hook(record_dtypes)
 
 
-@pytest.mark.slow
 def test_small_updates_survive_bf16_compute(tmp_path):
     key = "model.model.norm.weight"
     source = edited_model(tmp_path / "model", lambda tensors: tensors[key].fill_(1))

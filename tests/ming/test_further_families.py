@@ -139,7 +139,6 @@ def test_several_sequences_decode_as_stock_generates(stock_model, family):
     assert answer == chat.tokenizer.decode(ids).strip()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", long_except("qwen3_5_moe", "gemma4", "qwen2_5_omni"))
 def test_two_ranks_train_as_a_stock_loop_does_and_the_export_loads(stock_model, tmp_path, family):
     source, run = stock_model(family), tmp_path / "run"
@@ -168,7 +167,6 @@ def test_two_ranks_train_as_a_stock_loop_does_and_the_export_loads(stock_model, 
             assert torch.equal(before[key], after[key])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", long_except(families=["mixtral", "gemma3_text", *WITH_PICTURES]))
 def test_base_plus_adapter_in_peft_equals_the_merged_export(stock_model, tmp_path, family):
     source, run = stock_model(family), tmp_path / "run"

@@ -10,6 +10,8 @@ from recipes.shared.vlm.chat import Sample
 from tests.launcher import metrics, python
 from tests.ming.helpers import EXPECTED, RECORDS, REFERENCE, SCRIPT, encode, flags, load, train
 
+pytestmark = pytest.mark.every_version
+
 TOLERANCE = EXPECTED["tolerance"]
 GROUP_NAMES = {"attention.dense": "dense", "mlp.gate": "gate"}
 THREE_STEPS = ("--train-iters", 3, "--val-path", REFERENCE / "data.json")
@@ -36,7 +38,7 @@ def assert_three_steps(run):
 
 @pytest.mark.parametrize("recompute", ["false", "true"])
 @pytest.mark.parametrize("micro_batch", [1, pytest.param(2, marks=pytest.mark.long), 4])
-@pytest.mark.parametrize("processes", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("processes", [1, 2, pytest.param(3, marks=pytest.mark.ci)])
 def test_three_steps_on_any_layout(tmp_path, processes, micro_batch, recompute):
     train(tmp_path, *THREE_STEPS, "--micro-batch-size", micro_batch, "--recompute", recompute, processes=processes)
     assert_three_steps(tmp_path)
@@ -54,7 +56,7 @@ def test_last_turn_only(tmp_path, processes, more):
     assert metrics(tmp_path, "val_loss")[0]["val_loss"] == approx(expected, rel=TOLERANCE["loss_rtol"])
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_under_torchrun_with_workers_and_the_originals_flags(tmp_path):
     original = ("--processor_path", REFERENCE / "model", "--seq_length", 2048, "--no-shuffle", "--trust-remote-code")
     arguments = flags(tmp_path, *THREE_STEPS, *original, "--num-workers", 2, "--deterministic")

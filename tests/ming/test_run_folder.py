@@ -27,7 +27,7 @@ def snapshot(folder):
 
 def test_what_a_run_leaves(run):
     record = json.loads((run / "run.json").read_text())
-    assert (record["format_version"], record["flags"]["train_iters"], record["finished"]) == (2, 5, True)
+    assert (record["format_version"], record["flags"]["train_iters"], record["finished"]) == (3, 5, True)
     assert {"torch", "transformers"} <= record["versions"].keys() and len(record["fingerprints"]) >= 2
     for name in (SCRIPT, "common/data/loader.py", "recipes/shared/vlm/families/ming_decoder.py"):
         assert (run / "source" / name).read_text() == (ROOT / name).read_text()

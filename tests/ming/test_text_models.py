@@ -19,14 +19,12 @@ from tests.ming.templates import targets_of, with_template
 TWO_TURNS = record("what is this", "a cat", "and that", "a dog")
 
 
-@pytest.mark.slow
 def test_a_picture_is_refused_with_its_line(stock_model, tmp_path):
     data = write_records(tmp_path / "data.jsonl", [TWO_TURNS, RECORDS[2]])
     error = train(tmp_path / "run", load=stock_model("llama"), data=data, check=False).error
     assert "data.jsonl" in error and "line 2" in error and "a picture, but this model (llama) reads only text" in error
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("part", ["vision", "projector"])
 def test_parts_that_it_lacks_are_refused(stock_model, tmp_path, part):
     error = train(tmp_path / "run", "--train", "llm", part, load=stock_model("llama"), check=False).error

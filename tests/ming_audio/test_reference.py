@@ -14,6 +14,8 @@ from tests.launcher import metrics
 from tests.ming import helpers as ming
 from tests.ming_audio.helpers import EXPECTED, RECORDS, REFERENCE, TOLERANCE, WHOLE, encode, load, train
 
+pytestmark = pytest.mark.every_version
+
 TENSORS = load_file(REFERENCE / "expected.safetensors")
 
 

@@ -21,6 +21,8 @@ from tests.ming.helpers import assert_same_gradients, gradients_of, weights, wri
 from tests.ming.test_tuned_path import _take_the_cuda_path
 from tests.onegen.helpers import EXPECTED, MODEL, REFERENCE, Q, Stock, read_lines, record, train
 
+pytestmark = pytest.mark.every_version
+
 KEYS = {"loss": "total_loss", "lr": "learning_rate"}
 KEYS |= {key: key for key in ("generation_loss", "retrieval_loss", "grad_norm")}
 

@@ -8,7 +8,7 @@ from benchmarks.released_models import QWEN2_5_VL_7B, write_model
 from tests.cuda_rehearsal.jobs import SCRIPTS, data_flags
 from tests.launcher import launch, project_memory
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.ci
 LONG = pytest.mark.long
 
 

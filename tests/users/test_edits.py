@@ -12,7 +12,7 @@ import torch
 from pytest import approx
 
 from recipes.shared.vlm.batch import pack
-from tests.cases import CASES
+from tests.cases import CASES, recipes
 from tests.cluster.helpers import (
     assert_identical,
     assert_same_run,
@@ -66,6 +66,7 @@ def patched(folder, example):
     return folder / "mine.py"
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_released_script_with_another_optimizer_resumes_exactly(anole, name, tmp_path):
     mine = edited(
@@ -284,6 +285,7 @@ def _fail_to_validate(only_rank, swaps_weights=False):
     torch.nn.modules.module.register_module_forward_pre_hook(fail)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("recipe", "processes", "step"), [("anole", 2, 3), ("anole", 1, 3), ("video_reward", 2, 8)], ids=str
 )
@@ -300,6 +302,7 @@ def test_a_crash_in_validation_keeps_the_step_and_the_next_job_validates_it(reci
     assert (run / "plainloop.json").read_text() == (whole / "plainloop.json").read_text()  # video's calibration
 
 
+@pytest.mark.ci
 def test_weights_that_a_failed_validation_had_swapped_are_not_saved(anole, tmp_path):
     probe = partial(_fail_to_validate, 1, swaps_weights=True)
     anole.run(tmp_path, "--val-path", anole.data, "--eval-every", 3, processes=2, probe=probe, check=False)
@@ -340,7 +343,7 @@ def test_one_rank_may_run_the_model_alone_while_it_is_gathered(anole, processes,
     assert_identical(ming.weights(tmp_path / "mine"), ming.weights(tmp_path / "plain"))
 
 
-@pytest.mark.parametrize("recipe", CASES)
+@pytest.mark.parametrize("recipe", recipes())
 def test_every_recipe_logs_bad_samples_and_imports_little(recipe, tmp_path):
     job = CASES[recipe](tmp_path)
     job.run(tmp_path / "run", "--stop-after", 1)

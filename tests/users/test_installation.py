@@ -13,7 +13,7 @@ import pytest
 from tests.launcher import ROOT, metrics
 from tests.users.test_manual import SCRIPTS, TOOLS
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.ci
 
 
 def run(folder, *command):

@@ -40,6 +40,7 @@ def check(job, *more):
     return job.run(job.data.parent / "run", "--check", *more, probe=cap_memory_and_time, check=False)
 
 
+@pytest.mark.ci
 def test_a_huge_file_of_another_kind(job):
     job.data.write_bytes(b"PK\x03\x04\xff\xfe")
     os.truncate(job.data, PAST_THE_CAP)

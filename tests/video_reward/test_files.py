@@ -18,6 +18,8 @@ from recipes.video_reward.pairs import Clip, Pair, PairFile, check_labels_suit, 
 from recipes.video_reward.random_model import write_video
 from tests.video_reward.helpers import garble, moving_pattern, write_clip
 
+pytestmark = pytest.mark.every_version
+
 PATTERN = moving_pattern(60)
 
 

@@ -33,6 +33,8 @@ from tests.video_reward.helpers import (
 )
 from train_video_reward import summed_loss
 
+pytestmark = pytest.mark.every_version
+
 CLIPS = EXPECTED["clips"]
 PROMPTS = [row["prompt"] for row in csv.DictReader(PAIRS.open()) for _ in "AB"]
 

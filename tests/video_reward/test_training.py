@@ -291,7 +291,6 @@ def test_a_clips_tokens_do_not_depend_on_its_rotation(tmp_path):
 
 
 @needs_upstream
-@pytest.mark.slow
 def test_the_real_clips_and_mindspeeds_configs_train_and_score(tmp_path):
     mindspeed = (
         "--mm-data",
