@@ -16,6 +16,7 @@ from common.errors import exit_on_user_error
 
 PROJECT = Path(__file__).resolve().parents[1]
 QUICK_MODULES = {*sys.stdlib_module_names, "tyro", "common.flags", "common.errors", "common._moved"}
+HARMLESS_CALLS = {"dataclass", "field", "frozenset", "Path", "Path(__file__).resolve", "tyro.conf.arg"}
 # How a script or a tool hands over the process's own command line.
 PARSING_CALL = re.compile(r"\b(?:start_job|parse_flags)\((\w+), __doc__(?:, [\w.]+)?\)")
 
@@ -31,7 +32,7 @@ def answer_early() -> None:
         config = _define(program, name)
     except Exception:  # it is another program, or its flags need more than is quick to import
         return
-    if "sys.argv" in source or re.search(rf"\b{name} =|^ +class {name}\b", source, re.MULTILINE):
+    if "sys.argv" in source or re.search(rf"\b{name}\b[\w.]* \|?=|^ +class {name}\b", source, re.MULTILINE):
         return  # it may change its command line or its flags as it runs
     from common.command_line import answer_help_or_refuse_unknown
 
@@ -64,6 +65,10 @@ def _define(file: Path, name: str) -> Any:
             return _define(_file_of(module), alias.name)  # another library has no file here, and so raises
     if isinstance(statement, ast.ClassDef):
         statement.body = [node for node in statement.body if not isinstance(node, ast.FunctionDef)] or [ast.Pass()]
+
+    calls = {ast.unparse(node.func) for node in ast.walk(statement) if isinstance(node, ast.Call)}
+    if not calls <= HARMLESS_CALLS:
+        raise LookupError(f"{name} calls something that should not run twice")
 
     used = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     scope = {other: _define(file, other) for other in used & statements.keys() - {name}}

@@ -95,5 +95,6 @@ def test_it_fits(released, recipe, family, devices, flags, tmp_path):
     output = launch(SCRIPTS[recipe], *files, *flags, "--check", "--devices", devices, probe=project_memory).output
     peak = float(re.search(r"Projected peak memory on .*: ([\d.]+) GiB", output)[1])
     print(output[output.index("Projected") :])
-    is_mings_plain_command = family == "ming" and devices == 8 and "--expert-parallel" not in flags
-    assert peak <= (62 if is_mings_plain_command else ROOM_GIB)
+    assert peak <= ROOM_GIB
+    if family == "ming" and devices == 8 and "--expert-parallel" not in flags:
+        assert int(re.search(r"Passes take up to ([\d,]+)", output)[1].replace(",", "")) >= 8192

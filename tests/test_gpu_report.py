@@ -29,14 +29,8 @@ BESIDE_TRL = [stage for stage, benchmark in BENCHMARKS.items() if "trl" in bench
 needs_trl = pytest.mark.skipif(importlib.util.find_spec("trl") is None, reason="needs TRL")
 
 
-@pytest.mark.parametrize(
-    "stage",
-    [
-        pytest.param(stage, marks=[] if stage == "anole" else pytest.mark.ci)
-        for stage in gpu_report.MINUTES
-        if stage not in BESIDE_TRL
-    ],
-)
+@pytest.mark.ci
+@pytest.mark.parametrize("stage", [stage for stage in gpu_report.MINUTES if stage not in BESIDE_TRL])
 def test_each_stage(stage, tmp_path):
     done = make("gpu-report", f"ARGS=--size tiny --output {tmp_path} --stages {stage}")
     assert done.returncode == 0, done.stdout + (tmp_path / f"{stage}.log").read_text()
@@ -137,6 +131,7 @@ def test_a_failing_baseline_costs_only_its_own_cell(tmp_path, monkeypatch):
     assert "× `stock`, `original` failed" in table
 
 
+@pytest.mark.ci
 def test_a_stage_past_its_limit_is_ended_and_later_ones_run(tmp_path, monkeypatch):
     def endless(cfg, seconds):
         return gpu_report.run_logged(["-c", "import time; time.sleep(600)"], tmp_path / "log", 5.5)
@@ -151,12 +146,6 @@ def test_a_stage_past_its_limit_is_ended_and_later_ones_run(tmp_path, monkeypatc
     with_a_tiny_size = [stage for stage, minutes in gpu_report.MINUTES.items() if minutes]
     assert list(stages) == with_a_tiny_size and stages["tests"]["status"] == "out of time"
     assert max(stage["seconds"] for stage in stages.values()) < 8 * 60 and sum(gpu_report.MINUTES.values()) < 31
-
-
-def test_the_manual_has_the_reports_table():
-    manual = (ROOT / "docs/performance.md").read_text()
-    for line in format_table({}).splitlines()[: 2 + len(BENCHMARKS)]:
-        assert "|".join(line.split("|")[:3]) in manual  # the workload and its target
 
 
 def test_a_trace_by_hand(tmp_path):

@@ -11,7 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common.data import heaviest_batches
 from common.data.packing import plan_passes
+from common.distributed import World
 from common.flags import CommonFlags
 from common.reporting.memory import Peak
 from common.reporting.pass_size import FEWEST_TOKENS, MOST_TOKENS, largest_passes
@@ -45,6 +47,30 @@ def test_the_chosen_passes_fit_and_are_few(lengths, per_token, per_pass, room):
     if most_that_fit >= max(FEWEST_TOKENS, *lengths):
         assert sized.tokens <= most_that_fit and sized.peak.total <= room
         assert len(passes(sized.tokens)) <= 1.35 * len(passes(min(most_that_fit, MOST_TOKENS))) + 1
+
+
+def test_one_long_text_does_not_vouch_for_as_many_tokens_of_pictures():
+    def heaviest(flags):
+        return [SimpleNamespace(lengths=[30_000]), SimpleNamespace(lengths=[flags.micro_batch_tokens])]
+
+    def peak(flags, devices, batches):
+        text, pictures = (batch.lengths[0] for batch in batches)
+        return Peak(state=0, buffers=0, activations=10**6 * max(text, 3 * pictures))
+
+    sized = largest_passes(CommonFlags(), ALONE, SimpleNamespace(batches_under=heaviest, peak=peak), 36 * 10**9)
+    assert sized.tokens == 12_000
+
+
+def test_pictures_that_come_late_in_the_data_are_among_the_heaviest_passes():
+    lengths, in_pictures = [100] * 30_000 + [90] * 50, [0] * 30_000 + [80] * 50
+    data = SimpleNamespace(lengths=lengths, load=lambda sample: sample, collate=lambda loaded, samples: loaded)
+    cfg, world = (
+        CommonFlags(global_batch_size=64, micro_batch_tokens=1000, no_shuffle=True),
+        World(0, 1, 0, 1, *[None] * 3),
+    )
+    batches = heaviest_batches(data, cfg, world, also_by=in_pictures)
+    assert max(sum(in_pictures[sample] for sample in batch) for batch in batches) == 11 * 80
+    assert max(sum(lengths[sample] for sample in batch) for batch in batches) == 1000
 
 
 def chosen_in(output):

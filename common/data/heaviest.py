@@ -20,7 +20,11 @@ MOST_SAMPLES_PLANNED = 20_000
 def heaviest_batches(
     data: Packable[Batch], cfg: CommonFlags, world: World, also_by: Sequence[int] | None = None
 ) -> list[Batch]:
-    """The pass with the most tokens on --devices ranks; and those with the most tokens within and outside `also_by`."""
+    """The pass with the most tokens on --devices ranks; and the worst that the data could give with `also_by`.
+
+    That counts some kind of each sample's tokens, such as those of pictures. One pass is filled with samples that are
+    mostly of that kind, and one with those that are least so, wherever in the run they come.
+    """
     order = order_of(data, cfg)
     most_steps = math.ceil(MOST_SAMPLES_PLANNED / cfg.global_batch_size)
     data_ranks = world.as_planned(cfg.devices).data_size
@@ -31,15 +35,20 @@ def heaviest_batches(
         for shares in plan_passes(lengths, data_ranks, cfg.pass_tokens, cfg.micro_batch_size):
             passes += [tuple(samples[index] for index in share) for share in shares]
 
-    def heaviest_by(sizes: Sequence[int]) -> tuple[int, ...]:
-        def size_then_tokens(samples: tuple[int, ...]) -> tuple[int, int]:
-            return sum(sizes[sample] for sample in samples), sum(data.lengths[sample] for sample in samples)
+    chosen = [max(passes, key=lambda samples: sum(data.lengths[sample] for sample in samples))]
+    if also_by and any(also_by):
+        lengths, of_a_kind = np.asarray(data.lengths), np.asarray(also_by)
+        most_tokens = min(cfg.pass_tokens, lengths[list(chosen[0])].sum())
+        most_samples = cfg.micro_batch_size or cfg.global_batch_size
+        chosen += [_richest(lengths, kind, most_tokens, most_samples) for kind in (of_a_kind, lengths - of_a_kind)]
+    return [data.collate(load_readable(data, samples), list(samples)) for samples in dict.fromkeys(chosen)]
 
-        return max(passes, key=size_then_tokens)
 
-    kinds = [data.lengths, also_by, np.subtract(data.lengths, also_by).tolist()] if also_by else [data.lengths]
-    chosen = dict.fromkeys(map(heaviest_by, kinds))
-    return [data.collate(load_readable(data, samples), list(samples)) for samples in chosen]
+def _richest(lengths: np.ndarray, of_a_kind: np.ndarray, most_tokens: int, most_samples: int) -> tuple[int, ...]:
+    """A full pass of the samples with the largest share of that kind, or one sample that has more of it alone."""
+    by_share = np.argsort(-of_a_kind / lengths, kind="stable")[:most_samples]
+    packed = by_share[lengths[by_share].cumsum() <= most_tokens]
+    return tuple(packed.tolist()) if of_a_kind[packed].sum() > of_a_kind.max() else (int(of_a_kind.argmax()),)
 
 
 def load_readable(data: Any, samples: Iterable[int]) -> list[Any]:

@@ -16,9 +16,11 @@ from common.distributed import fallbacks
 
 HOPPER = 9  # the compute capability from which these kernels gain
 SHORTEST_FOR_CUDNN = 512  # tokens in a sample
+MOST_CUDNN_SHAPES = 32  # which bounds the time that goes into its plans
 TOLERANCE = 0.02  # of a result's norm. Two right kernels in bf16 differ by a few thousandths.
 
 in_use: set[str] = set()  # "cudnn" or "flash_attention_3"
+_planned_shapes: set[tuple[int, ...]] = set()
 
 # Releases after 2.11 send packed samples to cuDNN, which builds a plan for each new shape (42 to 70 ms, by
 # pytorch/pytorch#191576). Packed shapes change with every pass, and torch 2.14 has no switch for this.
@@ -114,7 +116,10 @@ def _suits_cudnn(query: Tensor, key: Tensor, boundaries: Tensor, longest: int, i
     samples, (tokens, heads, size) = len(boundaries) - 1, query.shape
     if samples < 2 or longest < SHORTEST_FOR_CUDNN or tokens != samples * longest:
         return False
-    return _cudnn_agrees(heads, key.size(1), size, is_causal, query.device)
+    shape = (samples, longest, heads, key.size(1), size, is_causal)
+    if len(_planned_shapes) < MOST_CUDNN_SHAPES and _cudnn_agrees(*shape[2:], query.device):
+        _planned_shapes.add(shape)
+    return shape in _planned_shapes  # it only grows, so a backward pass gets its forward pass's kernel
 
 
 @cache

@@ -149,5 +149,5 @@ def _product(rows: Tensor, matrix: Tensor) -> Tensor:
     values, scales = _in_float8(rows)
     if rows.is_cpu:
         return (values.float() @ matrix.float().T).bfloat16() * scales
-    one = scales.new_ones(())
+    values, one = values.contiguous(), scales.new_ones(())
     return torch._scaled_mm(values, matrix.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True) * scales

@@ -94,12 +94,13 @@ class WorkingWeights:
         self._show_stored()
 
     def free_copies(self) -> None:
+        self.served_a_backward_pass = False
         for weight in self.weights:
             weight.free_copy()
 
     def _is_accumulating(self) -> bool:
         """Whether a step is under way. Between two steps, a script may have changed the weights in any way."""
-        return any(weight.stored.grad is not None for weight in self.weights)
+        return self.served_a_backward_pass and any(weight.stored.grad is not None for weight in self.weights)
 
     def _show_working(self) -> None:
         for weight in self.weights:
@@ -122,6 +123,7 @@ class WorkingWeights:
                 self.free_copies()
 
     def _before_backward(self, gradient: Tensor) -> None:
+        self.served_a_backward_pass = True
         self._show_working()  # another pass may have come between
         torch.autograd.Variable._execution_engine.queue_callback(self._show_stored)
 

@@ -119,6 +119,9 @@ def join_world(timeout_seconds: float = 600) -> Iterator[World]:
     """Join torchrun's process group. The timeout is for collectives on the devices."""
     # The libraries' objects never go. Otherwise each full collection walks them all, and forked workers copy them.
     gc.freeze()
+    # Passes of ever new lengths fill most of a GPU, whose memory would otherwise splinter into pieces too small to use.
+    if torch.cuda.is_available() and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     store, rank, size = meet()
     device, timeout = pick_device(), timedelta(seconds=timeout_seconds)
     store.add("arrived", 1)

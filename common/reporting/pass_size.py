@@ -15,7 +15,7 @@ from common.reporting.memory import GIB, Peak
 from common.reporting.projected_job import TRACED_FLAGS, CannotProject, ProjectedJob, with_changes
 
 FEWEST_TOKENS = 512
-MOST_TOKENS = 2**16  # larger passes gain nothing that can be measured, and the loader holds several of them
+MOST_TOKENS = 40_960  # larger passes would gain little, and the loader holds many of them in the host's memory
 MOST_TRACES = 4
 LEAST_GAIN = 1.15  # in tokens, for which another trace is worth its seconds
 LAYOUT_FLAGS = sorted(TRACED_FLAGS | {"shard_within_node", "offload", "micro_batch_size", "device_memory"})
@@ -34,6 +34,8 @@ def largest_passes(cfg: CommonFlags, world: World, job: ProjectedJob, room: floa
     """
     tokens, tried = PLAIN_PASS_TOKENS, list[Sized]()
     best: Sized | None = None
+    # The projection takes the experts' load to be even, and a rank with favoured experts needs more.
+    most_tokens = PLAIN_PASS_TOKENS if cfg.expert_parallel > 1 else MOST_TOKENS
     while len(tried) < MOST_TRACES and tokens not in (one.tokens for one in tried):
         flags = with_changes(cfg, {"micro_batch_tokens": tokens})
         batches = job.batches_under(flags)
@@ -46,10 +48,12 @@ def largest_passes(cfg: CommonFlags, world: World, job: ProjectedJob, room: floa
         would_fit = int(heaviest * room_for_a_pass / max(1, peak.activations + peak.logits))
         if would_fit >= heaviest:
             # No more than was traced: a later epoch, or a validation, could fill a larger pass to the brim.
-            best = Sized(max(heaviest, min(would_fit, PLAIN_PASS_TOKENS)), peak)
+            # And the heaviest may be one long sample, which says nothing of as many tokens of other kinds.
+            confirmed = min(tokens, max(heaviest, min(would_fit, PLAIN_PASS_TOKENS)))
+            best = max(best or Sized(0, peak), Sized(confirmed, peak))
             if would_fit < LEAST_GAIN * tokens or (len(tried) > 1 and peak == tried[-2].peak):
                 break
-        tokens = max(FEWEST_TOKENS, min(would_fit, MOST_TOKENS))
+        tokens = max(FEWEST_TOKENS, min(would_fit, most_tokens))
     return best or min(tried)
 
 

@@ -7,9 +7,9 @@
 # Give your site's partition and account through SBATCH_PARTITION and SBATCH_ACCOUNT.
 set -euo pipefail
 
-# Fourteen rows a device, of about 1,080 tokens, are two full passes: enough to hide communication.
+# Fourteen rows a device, of about 1,080 tokens, are enough to hide communication.
 case ${1:-} in
-1) nodes=1 flags=(--global-batch-size 112 --offload --micro-batch-tokens 16384) ;;
+1) nodes=1 flags=(--global-batch-size 112 --offload) ;;
 8) nodes=1 flags=(--global-batch-size 112) ;;
 16) nodes=2 flags=(--global-batch-size 224 --shard-within-node) ;;
 64) nodes=8 flags=(--global-batch-size 896 --shard-within-node) ;;
@@ -20,4 +20,4 @@ shift
 
 exec sbatch --nodes "$nodes" --gpus-per-node "$gpus" --cpus-per-task $((8 * gpus)) --mem 0 --time 4:00:00 \
     launch/slurm.sbatch train_anole.py --load leloy/Anole-7b-v0.1-hf \
-    --row-format prompt --micro-batch-tokens 8192 "${flags[@]}" "$@"
+    --row-format prompt "${flags[@]}" "$@"

@@ -7,9 +7,9 @@
 # Give your site's partition and account through SBATCH_PARTITION and SBATCH_ACCOUNT.
 set -euo pipefail
 
-# Sixteen pairs a device, of about 1,000 tokens, are two full passes: enough to hide communication.
+# Sixteen pairs a device, of about 1,000 tokens, are enough to hide communication.
 case ${1:-} in
-1) nodes=1 flags=(--global-batch-size 128 --offload --micro-batch-tokens 16384) ;;
+1) nodes=1 flags=(--global-batch-size 128 --offload) ;;
 8) nodes=1 flags=(--global-batch-size 128) ;;
 16) nodes=2 flags=(--global-batch-size 256 --shard-within-node) ;;
 64) nodes=8 flags=(--global-batch-size 1024 --shard-within-node) ;;
@@ -19,5 +19,4 @@ gpus=$(($1 / nodes))
 shift
 
 exec sbatch --nodes "$nodes" --gpus-per-node "$gpus" --cpus-per-task $((8 * gpus)) --mem 0 --time 4:00:00 \
-    launch/slurm.sbatch train_dpo.py --load Qwen/Qwen2.5-VL-7B-Instruct \
-    --micro-batch-tokens 8192 "${flags[@]}" "$@"
+    launch/slurm.sbatch train_dpo.py --load Qwen/Qwen2.5-VL-7B-Instruct "${flags[@]}" "$@"

@@ -9,7 +9,7 @@ set -euo pipefail
 
 # Sixteen prompts a device. Their 128 completions are decoded together, so each token reads the weights once.
 case ${1:-} in
-1) nodes=1 flags=(--global-batch-size 16 --offload --micro-batch-tokens 16384) ;;
+1) nodes=1 flags=(--global-batch-size 16 --offload) ;;
 8) nodes=1 flags=(--global-batch-size 128) ;;
 16) nodes=2 flags=(--global-batch-size 256 --shard-within-node) ;;
 64) nodes=8 flags=(--global-batch-size 1024 --shard-within-node) ;;
@@ -20,4 +20,4 @@ shift
 
 exec sbatch --nodes "$nodes" --gpus-per-node "$gpus" --cpus-per-task $((8 * gpus)) --mem 0 --time 4:00:00 \
     launch/slurm.sbatch train_grpo.py --load Qwen/Qwen2.5-VL-7B-Instruct \
-    --rollout-batch-size 128 --micro-batch-tokens 8192 "${flags[@]}" "$@"
+    --rollout-batch-size 128 "${flags[@]}" "$@"

@@ -9,7 +9,7 @@ set -euo pipefail
 
 # Four prompts a device. Decoding their 32 completions reads the weights no more often than decoding 8.
 case ${1:-} in
-1) nodes=1 flags=(--global-batch-size 8 --offload --micro-batch-tokens 12288) ;;
+1) nodes=1 flags=(--global-batch-size 8 --offload) ;;
 8) nodes=1 flags=(--global-batch-size 32) ;;
 16) nodes=2 flags=(--global-batch-size 64 --shard-within-node) ;;
 64) nodes=8 flags=(--global-batch-size 256) ;;
@@ -20,4 +20,4 @@ shift
 
 exec sbatch --nodes "$nodes" --gpus-per-node "$gpus" --cpus-per-task $((8 * gpus)) --mem 0 --time 4:00:00 \
     launch/slurm.sbatch train_grpo_audio.py --load Qwen/Qwen2-Audio-7B-Instruct \
-    --dataset-num 0 --rollout-batch-size 32 --micro-batch-tokens 6144 "${flags[@]}" "$@"
+    --dataset-num 0 --rollout-batch-size 32 "${flags[@]}" "$@"

@@ -10,7 +10,7 @@ set -euo pipefail
 # Sixteen samples a device, of about 1,000 tokens, are two full passes. 64 GPUs take eight, since the nodes'
 # gradients meet once a step. One GPU needs 270 GB of host memory for --offload.
 case ${1:-} in
-1) nodes=1 flags=(--global-batch-size 128 --offload --micro-batch-tokens 16384) ;;
+1) nodes=1 flags=(--global-batch-size 128 --offload) ;;
 8) nodes=1 flags=(--global-batch-size 128 --expert-parallel 8) ;;
 16) nodes=2 flags=(--global-batch-size 256 --expert-parallel 8 --shard-within-node) ;;
 64) nodes=8 flags=(--global-batch-size 4096 --expert-parallel 8 --shard-within-node) ;;
@@ -21,4 +21,4 @@ shift
 
 exec sbatch --nodes "$nodes" --gpus-per-node "$gpus" --cpus-per-task $((8 * gpus)) --mem 0 --time 4:00:00 \
     launch/slurm.sbatch train_ming_fsdp.py --load inclusionAI/Ming-Lite-Omni-1.5 \
-    --micro-batch-tokens 8192 --lr 5e-6 "${flags[@]}" "$@"
+    --lr 5e-6 "${flags[@]}" "$@"

@@ -19,5 +19,4 @@ gpus=$(($1 / nodes))
 shift
 
 exec sbatch --nodes "$nodes" --gpus-per-node "$gpus" --cpus-per-task $((8 * gpus)) --mem 0 --time 4:00:00 \
-    launch/slurm.sbatch train_onegen.py --global-batch-size 64 --micro-batch-tokens 8192 --recompute false \
-    "${flags[@]}" "$@"
+    launch/slurm.sbatch train_onegen.py --global-batch-size 64 --recompute false "${flags[@]}" "$@"

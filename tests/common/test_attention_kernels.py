@@ -56,6 +56,7 @@ def an_h100(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(attention_kernels, "in_use", set())
     monkeypatch.setattr(attention_kernels, "SHORTEST_FOR_CUDNN", 16)
+    monkeypatch.setattr(attention_kernels, "_planned_shapes", set())
     monkeypatch.setattr(fallbacks, "taken", {})
     for forget in (attention_kernels.choose_attention_kernels.cache_clear, attention_kernels._cudnn_agrees.cache_clear):
         forget()
@@ -89,6 +90,11 @@ def cudnn_calls_of(lengths, compiled=lambda attend: attend, **options):
 )
 def test_cudnn_takes_several_long_samples_of_one_length(lengths, expected, is_causal):
     assert cudnn_calls_of(lengths, is_causal=is_causal) == expected and "plain_flash" not in fallbacks.taken
+
+
+def test_cudnn_plans_for_few_shapes(monkeypatch):
+    monkeypatch.setattr(attention_kernels, "MOST_CUDNN_SHAPES", 2)
+    assert [cudnn_calls_of([20] * samples) for samples in (2, 3, 4, 2)] == [1, 1, 0, 1]
 
 
 def test_a_window_stays_with_the_flash_kernel():

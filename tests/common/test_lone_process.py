@@ -111,6 +111,10 @@ def change_between_passes(way, world):
             model.head.weight.mul_(2)
         elif way == "own_slice":
             local_rows(model.head.weight)[0].mul_(2)
+        elif way == "through_data_after_validating":
+            reshard(model)  # as `loop.log` does
+            model(ids)
+            model.head.weight.data.mul_(2)
         else:
             model.head.weight.data.mul_(2)
             model.zero_grad()
@@ -119,7 +123,9 @@ def change_between_passes(way, world):
     assert found == model(ids)
 
 
-@pytest.mark.parametrize("way", ["fused_optimizer", "in_place", "own_slice", "through_data_between_steps"])
+@pytest.mark.parametrize(
+    "way", ["fused_optimizer", "in_place", "own_slice", "through_data_between_steps", "through_data_after_validating"]
+)
 def test_no_pass_sees_a_stale_cast(way):
     assert "compared" in launch(__file__, "change", way).output
 

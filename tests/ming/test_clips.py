@@ -1,8 +1,8 @@
 """Clips for transformers' families, against their own processors on the whole decoded clip."""
 
 import shutil
-from importlib.metadata import version
 import tracemalloc
+from importlib.metadata import version
 
 import av
 import numpy as np

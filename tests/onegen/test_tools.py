@@ -436,6 +436,7 @@ def test_the_originals_evaluation_configs_are_read(reader, linker):
         EvalConfig(next(UPSTREAM.glob("config/eval_config/*/*.json")))
 
 
+@pytest.mark.ci
 def test_the_demo_learns_and_ask_answers_from_the_document(tmp_path):
     launch(SCRIPT, "--demo", "--save", tmp_path, "--train-iters", 250, "--eval-every", 0)
     result = json.loads((tmp_path / "demo.json").read_text())

@@ -1,6 +1,7 @@
 """--check names flags with which a job that is too large would fit, and they do."""
 
 import re
+from functools import partial
 
 import pytest
 
@@ -25,6 +26,7 @@ LONG = pytest.mark.long
 def test_the_named_flags_fit(tmp_path, recipe, family, flags, remedy):
     model = write_model(family, tmp_path / "model", **(QWEN2_5_VL_7B if family == "qwen2_5_vl" else {}))
     command = [SCRIPTS[recipe], *data_flags(recipe, tmp_path, model, 64), "--global-batch-size", 64, *flags.split()]
+    command += ["--micro-batch-tokens", 8192]
     first = launch(*command, "--check", probe=project_memory, timeout=900).output
     named, promised = re.search(
         r"The cheapest flags that fit: (.*)\nWith them the peak is ([\d.]+) GiB", first
@@ -33,6 +35,16 @@ def test_the_named_flags_fit(tmp_path, recipe, family, flags, remedy):
     assert "does not fit" in first and remedy in named
     second = launch(*command, "--check", *named.split(), probe=project_memory).output
     assert f": {promised} GiB.\n" in second and "It fits cards of" in second
+
+
+def test_with_the_named_flags_passes_grow_again(tmp_path):
+    flags = [*data_flags("anole", tmp_path, write_model("chameleon", tmp_path / "model", 4), 64), "--check"]
+    check = partial(
+        launch, SCRIPTS["anole"], *flags, "--global-batch-size", 64, "--device-memory", 20, probe=project_memory
+    )
+    assert "The cheapest flags that fit: --offload\n" in check().output
+    second = check("--offload").output
+    assert "It fits cards of 20 GB" in second and re.search(r"Passes take up to \d+,\d+ tokens", second)
 
 
 def test_it_says_so_if_nothing_fits(tmp_path):

@@ -60,8 +60,10 @@ def test_a_copy_has_its_own_flags(without_torch, tmp_path):
         ("start_job(Config, __doc__, demo.DEFAULTS)", "my_own_parser()"),
         ("def summed_loss(", "Config = with_more_flags(Config)\n\n\ndef summed_loss("),
         ("def summed_loss(", "if True:\n    Config = Other\n\n\ndef summed_loss("),
+        ("def summed_loss(", "Config.flag_aliases = {'mine': 'demo'}\n\n\ndef summed_loss("),
+        ("    mode: Mode =", "    name: str = input('Which? ')\n    mode: Mode ="),
     ],
-    ids=["needs-torch", "edits-argv", "another-parser", "rebinds", "rebinds-in-a-branch"],
+    ids=["needs-torch", "edits-argv", "another-parser", "rebinds", "rebinds-in-a-branch", "adds-an-alias", "calls"],
 )
 def test_a_program_that_cannot_be_read_so_answers_for_itself(without_torch, tmp_path, old, new):
     (tmp_path / "mine.py").write_text((ROOT / "train_anole.py").read_text().replace(old, new))

@@ -203,6 +203,7 @@ def test_an_ema_added_to_a_stopped_run_starts_from_its_weights(chat, tmp_path):
     assert (average - weight[f"weight/{key}"]).norm() < 0.01 * (average - ming.weights(chat.model)[key]).norm()
 
 
+@pytest.mark.ci
 def test_the_second_optimizer_example(chat, tmp_path):
     whole, cut = whole_and_resumed(chat, patched(tmp_path, "second_optimizer"), tmp_path)
     found, expected = checkpoint_tensors(cut, 8), checkpoint_tensors(whole, 8)
