@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dataclasses
+import gc
 import inspect
 import io
 import re
@@ -36,6 +37,9 @@ def parse_flags(
     args: Sequence[str] | None = None,
 ) -> Flags:
     """Fill a dataclass from the command line. Under --demo, `demo_defaults` replace its defaults."""
+    if args is None:  # the program's imports are done. Their objects never go, so the collector need not walk them
+        gc.freeze()
+        gc.enable()
     fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     aliases = getattr(cls, "flag_aliases", {})
     args = [_our_spelling(arg, aliases) for arg in (sys.argv[1:] if args is None else args)]

@@ -5,6 +5,7 @@ its fields refer to. If that needs anything slow to import, nothing happens here
 """
 
 import ast
+import gc
 import os
 import re
 import sys
@@ -23,17 +24,20 @@ PARSING_CALL = re.compile(r"\b(?:start_job|parse_flags)\((\w+), __doc__(?:, [\w.
 
 def answer_early() -> None:
     """Under torchrun it is left to `start_job`, which prints an error once for all ranks."""
-    program = _program_being_started()
-    if program is None or "RANK" in os.environ or not any(word.startswith("-") for word in sys.argv[1:]):
-        return
     try:
+        program = _program_being_started()
         source = program.read_text()
         (name,) = PARSING_CALL.findall(source)
-        config = _define(program, name)
-    except Exception:  # it is another program, or its flags need more than is quick to import
+    except (OSError, ValueError):  # it is someone else's program
         return
-    if "sys.argv" in source or re.search(rf"\b{name}\b[\w.]* \|?=|^ +class {name}\b", source, re.MULTILINE):
-        return  # it may change its command line or its flags as it runs
+    gc.disable()  # until `parse_flags`: a fifth of the imports' time would go into looking for garbage
+    may_change_its_flags = "sys.argv" in source or re.search(rf"\b{name}\b[\w.]* \|?=|(?m:^) +class {name}\b", source)
+    if may_change_its_flags or "RANK" in os.environ:
+        return
+    try:
+        config = _define(program, name)
+    except Exception:  # its flags need more than is quick to import
+        return
     from common.command_line import answer_help_or_refuse_unknown
 
     sys.argv[0] = str(program)  # as Python is about to set it, for `python -m`
@@ -41,11 +45,10 @@ def answer_early() -> None:
         answer_help_or_refuse_unknown(config, ast.get_docstring(ast.parse(source), clean=False), sys.argv[1:])
 
 
-def _program_being_started() -> Path | None:
+def _program_being_started() -> Path:
     if sys.argv[:1] == ["-m"]:  # Python is importing the packages around the module
         return _file_of(sys.orig_argv[-len(sys.argv)].removeprefix("-m"))
-    file = getattr(sys.modules.get("__main__"), "__file__", None)
-    return Path(file) if file else None
+    return Path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
 
 
 def _file_of(module: str) -> Path:

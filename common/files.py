@@ -110,7 +110,7 @@ def file_checksum(path: Path) -> int:
     """CRC-32, which finds damage and is several times as fast as a cryptographic hash."""
     checksum = 0
     with path.open("rb", buffering=0) as file:
-        while block := file.read(2**24):
+        while block := file.read(2**20):  # it stays in the cache for the checksum
             checksum = zlib.crc32(block, checksum)
     return checksum
 

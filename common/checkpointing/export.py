@@ -36,13 +36,13 @@ from common.pretrained.model_folder import (
     write_tensor,
 )
 from common.pretrained.new_tokens import CHOSEN, ResizedTables
-from common.pretrained.weights import Layout
+from common.pretrained.weights import READ_ELEMENTS, Layout
 
 TrainedWeights = Iterable[tuple[str, Tensor]]  # each parameter that requires a gradient, whole
 
 ADAPTED = ".base_layer.weight"
 STAGING = ".export"
-COPY_BYTES = 2**26
+COPY_BYTES = 2**23
 
 # What `staged` checks the export under way against.
 _expected_shapes: dict[str, tuple[int, ...]] = {}
@@ -162,8 +162,12 @@ def changed_weights(
         whole = torch.cat([source.read(key) for key in stored.keys])
         yield name, whole.mT if stored.transposed else whole
     for name in merged:  # onto the stored weight, which may be more exact than the bf16 one in memory
-        update = lora_update(model, name, adapter)
-        yield name, update.add_(source.read(layout[name][0].keys[0]).to(update.device))
+        weight = lora_update(model, name, adapter)
+        rows_at_once = max(1, READ_ELEMENTS // weight.size(1))
+        for start in range(0, len(weight), rows_at_once):
+            stored_rows = source.read(layout[name][0].keys[0], start, start + rows_at_once)
+            weight[start : start + rows_at_once] += stored_rows.to(weight.device)
+        yield name, weight
     if merged:
         save_adapter(model, adapter, staging / "adapter")
 

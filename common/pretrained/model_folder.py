@@ -160,7 +160,8 @@ def write_tensor(place: StoredTensor, tensor: Tensor) -> None:
     assert tuple(tensor.shape) == place.shape, f"{tuple(tensor.shape)} does not fit {place}"
     with place.file.open("r+b") as file:
         file.seek(place.start)
-        file.write(as_bytes(tensor.detach().to(FLOAT_TYPES[place.dtype]).contiguous().cpu()))
+        for piece in tensor.detach().flatten().split(2**22):  # so that no second copy of a large tensor is made
+            file.write(as_bytes(piece.to(FLOAT_TYPES[place.dtype]).contiguous().cpu()))
 
 
 def create_shards(

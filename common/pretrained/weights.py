@@ -13,7 +13,7 @@ from common.errors import UserError, list_problems
 from common.pretrained.lora import is_lora_weight, name_without_lora
 from common.pretrained.model_folder import FLOAT_TYPES, Weights
 
-READ_ELEMENTS = 2**24  # bounds the host memory that loading needs
+READ_ELEMENTS = 2**22  # malloc reuses the memory of pieces this small, where larger ones get new pages each time
 
 
 class Stored(NamedTuple):

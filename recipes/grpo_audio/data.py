@@ -23,7 +23,15 @@ from common.reporting.summaries import describe_lengths
 from recipes.grpo_audio.conversations import is_conversation, parse_conversation
 from recipes.grpo_audio.corrections import describe_corrections, tally_corrections
 from recipes.grpo_audio.notices import Purpose, describe_tally, tally_row, wrong_label
-from recipes.grpo_audio.prompts import LONGEST, SHORTEST, Prompt, PromptMaker, length_problem, without_codec_padding
+from recipes.grpo_audio.prompts import (
+    LONGEST,
+    SHORTEST,
+    Prompt,
+    PromptMaker,
+    decoded_clips,
+    length_problem,
+    without_codec_padding,
+)
 from recipes.grpo_audio.questions import Question, parse_question
 from recipes.grpo_audio.row_files import Records, RowSources, as_row_sources
 from recipes.shared.audio import RATE, Audio, read_audio, stated_length
@@ -279,7 +287,7 @@ class AudioData:
             response_tokens = len(response_ids) if self.needs == "response" else 0
             measured = Measured(prompt_tokens=tokens, response_tokens=response_tokens)
             if self.thorough:
-                self.maker.make(source, row, question)
+                decoded_clips(question)
         except MediaError as error:
             return measured._replace(unreadable=str(error))
         return measured

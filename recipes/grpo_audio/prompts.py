@@ -67,6 +67,15 @@ def length_problem(samples: int) -> str | None:
     return f"its clip lasts {seconds} s, and this recipe takes {SHORTEST / RATE:.2f} to {LONGEST // RATE}"
 
 
+def decoded_clips(question: Question) -> list[np.ndarray]:
+    """Whatever can be wrong with a row's sounds shows here, so --check need not compute their features."""
+    clips = [without_codec_padding(read_audio(audio)) for audio in question.sounds]
+    for samples in clips:
+        if problem := length_problem(len(samples)):
+            raise MediaError(f"{problem}.")
+    return clips
+
+
 class PromptMaker:
     """With `conversations`, the rows that hold messages are read as such."""
 
@@ -122,15 +131,13 @@ class PromptMaker:
         return self._fill(["", answer, END_TOKEN]) if question.messages else self.response_ids(answer)
 
     def make(self, source: str, row: int, question: Question) -> Prompt:
-        clips = [without_codec_padding(read_audio(audio)) for audio in question.sounds]
+        clips = decoded_clips(question)
         first, *further = (self._features(samples) for samples in clips)
         ids, earlier_answers = self.encode(question, [len(samples) for samples in clips])
         prompt = Prompt(source, row, question, ids, first.features, first.frames, window=self.window)
         return prompt._replace(further_clips=further, earlier_answers=earlier_answers)
 
     def _features(self, samples: np.ndarray) -> ClipFeatures:
-        if problem := length_problem(len(samples)):
-            raise MediaError(f"{problem}.")
         frames = math.ceil(len(samples) / HOP)
         # With a little silence after it, the features that the convolutions reach are those of a fully padded clip.
         padded = min((frames + 4) * HOP, max(LONGEST, self.extractor.n_samples))

@@ -68,3 +68,14 @@ def test_a_copy_has_its_own_flags(without_torch, tmp_path):
 def test_a_program_that_cannot_be_read_so_answers_for_itself(without_torch, tmp_path, old, new):
     (tmp_path / "mine.py").write_text((ROOT / "train_anole.py").read_text().replace(old, new))
     assert without_torch(tmp_path / "mine.py", "--mine").stderr == "a slow import\n"
+
+
+@pytest.mark.parametrize(
+    "lines",
+    ["import common", "from common.command_line import parse_flags\nparse_flags(Config, __doc__)"],
+    ids=["another-program", "one-of-ours"],
+)
+def test_garbage_is_collected_once_the_imports_are_done(without_torch, tmp_path, lines):
+    flags = "import gc\nfrom dataclasses import dataclass\n@dataclass\nclass Config:\n    size: int = 1\n"
+    (tmp_path / "mine.py").write_text(f"{flags}{lines}\nprint(gc.isenabled())")
+    assert without_torch(tmp_path / "mine.py").stdout == "True\n"
