@@ -55,6 +55,9 @@ def main(cfg: Config, world: World) -> None:
     data, adapters = read_dataset(cfg, processor), lora_config(model, cfg)
     trainer = CountingTrainer(model, settings, train_dataset=data, processing_class=processor, peft_config=adapters)
     train(trainer, cfg, world, trainer.describe_step)
+    if not cfg.stop_after:  # a whole run, whose model is to be scored
+        trained = trainer.accelerator.unwrap_model(trainer.model)
+        (trained.merge_and_unload() if adapters else trained).save_pretrained(cfg.save)
 
 
 if __name__ == "__main__":

@@ -89,18 +89,22 @@ def read_conversations(cfg: CommonFlags) -> Dataset:
     return dataset.cast_column("images", List(Image())) if "images" in rows[0] else dataset
 
 
+def count_steps(cfg: CommonFlags) -> int:
+    return cfg.stop_after or cfg.train_iters or 1
+
+
 def trainer_settings(cfg: CommonFlags, world: World, rows_per_sample: int = 1, updates: int = 1) -> dict[str, Any]:
     """TRL counts GRPO's batches in completions, and its steps in `updates`, of which one of ours may have several."""
     is_on_gpu = world.device.type == "cuda"
     samples_per_pass = cfg.micro_batch_size or cfg.global_batch_size
     return {
         "output_dir": str(cfg.save),
-        "max_steps": (cfg.stop_after or 1) * updates,
+        "max_steps": count_steps(cfg) * updates,
         "per_device_train_batch_size": samples_per_pass * rows_per_sample,
         "gradient_accumulation_steps": cfg.global_batch_size // samples_per_pass,
         "train_sampling_strategy": "sequential",
         "learning_rate": cfg.lr,
-        "lr_scheduler_type": "constant",
+        "lr_scheduler_type": cfg.lr_schedule,
         "weight_decay": cfg.weight_decay,
         "max_grad_norm": cfg.clip_grad,
         "optim": "adamw_torch_fused",
@@ -126,7 +130,7 @@ class WriteMetrics(TrainerCallback):
     def __init__(
         self, cfg: CommonFlags, world: World, describe: Callable[[list[Any]], dict[str, Any]], updates: int = 1
     ) -> None:
-        steps = range(1, (cfg.stop_after or 1) + 1)
+        steps = range(1, count_steps(cfg) + 1)
         self.metrics, self.timer = Metrics(cfg.save, cfg, steps, world), StepTimer(world)
         self.clock = self.timer.watch(steps)
         self.describe, self.updates = describe, updates

@@ -76,17 +76,21 @@ def accuracy(model_folder: str | Path, processor_folder: Path, held_out: list[tu
     return right / len(held_out)
 
 
-def main(cfg: Config) -> None:
-    held_out = write_data(cfg)
-    # One tile a picture instead of 17: a digit has no finer detail. The export keeps this setting.
+def write_processor(cfg: Config) -> Path:
+    """One tile a picture instead of 17: a digit has no finer detail. The export keeps this setting."""
     processor = AutoProcessor.from_pretrained(MODEL)
     processor.image_processor.do_image_splitting = False
     processor.save_pretrained(cfg.save / "processor")
-    before = accuracy(MODEL, cfg.save / "processor", held_out)
+    return cfg.save / "processor"
+
+
+def main(cfg: Config) -> None:
+    held_out, processor = write_data(cfg), write_processor(cfg)
+    before = accuracy(MODEL, processor, held_out)
 
     processes = cfg.processes or torch.cuda.device_count() or 2
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", processes]
-    command += [SCRIPT, "--load", MODEL, "--processor-path", cfg.save / "processor"]
+    command += [SCRIPT, "--load", MODEL, "--processor-path", processor]
     command += ["--data-path", cfg.save / "train.jsonl", "--save", cfg.save / "run"]
     command += ["--train", "llm", "projector", "--lr", 5e-5, "--global-batch-size", 8, "--num-workers", 1]
     command += ["--precision", cfg.precision, "--compile" if cfg.compile else "--no-compile"]
