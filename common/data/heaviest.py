@@ -37,10 +37,10 @@ def heaviest_batches(
 
     chosen = [max(passes, key=lambda samples: sum(data.lengths[sample] for sample in samples))]
     if also_by and any(also_by):
-        lengths, of_a_kind = np.asarray(data.lengths), np.asarray(also_by)
-        most_tokens = min(cfg.pass_tokens, lengths[list(chosen[0])].sum())
+        tokens, of_a_kind = np.asarray(data.lengths), np.asarray(also_by)
+        most_tokens = min(cfg.pass_tokens, tokens[list(chosen[0])].sum())
         most_samples = cfg.micro_batch_size or cfg.global_batch_size
-        chosen += [_richest(lengths, kind, most_tokens, most_samples) for kind in (of_a_kind, lengths - of_a_kind)]
+        chosen += [_richest(tokens, kind, most_tokens, most_samples) for kind in (of_a_kind, tokens - of_a_kind)]
     return [data.collate(load_readable(data, samples), list(samples)) for samples in dict.fromkeys(chosen)]
 
 
