@@ -35,8 +35,8 @@ WORKLOADS = {
     "smolvlm": Workload(4, (4, 16), 128, steps=4, warm_up_steps=1, flags=("--num-workers", 0), trl_samples=(4, 4)),
     "qwen": Workload(32, (20, 600), 448, steps=10, warm_up_steps=5, flags=(), trl_samples=(16, 8)),
     "tiny-smolvlm": Workload(2, (4, 16), 128, steps=2, warm_up_steps=1, flags=("--num-workers", 0), trl_samples=(2, 2)),
-    # Every sample has 4,092 tokens.
-    "lora-7b": Workload(4, (2043, 2043), 0, steps=10, warm_up_steps=5, flags=LORA, trl_samples=(4, 1)),
+    # With the template's 42, every sample has 4,092 tokens.
+    "lora-7b": Workload(4, (2025, 2025), 0, steps=10, warm_up_steps=5, flags=LORA, trl_samples=(4, 1)),
     "tiny-lora": Workload(
         2, (8, 8), 0, steps=2, warm_up_steps=1, flags=(*LORA, "--num-workers", 0), trl_samples=(2, 2)
     ),
@@ -59,6 +59,8 @@ def prepare(size: str, folder: Path, device: torch.device) -> Programs:
     processor = AutoProcessor.from_pretrained(model)
     if "smolvlm" in size:
         processor.image_processor.do_image_splitting = False
+    if not workload.picture_side:  # TRL appends the end-of-text token, and learns it, unless a turn ends with it
+        processor.chat_template = processor.chat_template.replace("<|im_end|>", processor.eos_token)
     processor.save_pretrained(folder / "processor")
 
     _write_records(workload, WORDS if size == "smolvlm" else [f"w{number}" for number in range(900)], folder)

@@ -67,8 +67,10 @@ def test_trl_trains_the_same_adapters_on_text(tmp_path):
     done = make("gpu-report", f"ARGS=--size tiny --output {tmp_path} --stages lora")
     assert done.returncode == 0, done.stdout + (tmp_path / "lora.log").read_text()
     results = json.loads((tmp_path / "report.json").read_text())["stages"]["lora"]
-    assert results["trl"]["first_grad_norm"] == approx(results["ours"]["first_grad_norm"], rel=1e-4)
-    assert (results["ours"]["passes"], results["trl"]["passes"]) == ("8192 tokens", "--micro-batch-size 2")
+    ours, trl = results["ours"], results["trl"]
+    assert (trl["first_targets"], trl["first_loss"]) == approx((ours["first_targets"], ours["first_loss"]), rel=1e-5)
+    assert trl["first_grad_norm"] == approx(ours["first_grad_norm"], rel=0.2)  # each draws its own first matrices
+    assert (ours["passes"], trl["passes"]) == ("8192 tokens", "--micro-batch-size 2")
 
 
 def test_a_baseline_takes_the_largest_pass_with_which_it_runs(tmp_path, monkeypatch):
