@@ -7,6 +7,7 @@ import torch
 
 import train_dpo
 import train_grpo
+from common.distributed.tuning import tune_blocks
 from common.reporting.activation_memory import META
 from recipes.grpo.passes import Pass
 from recipes.grpo.prefill import Prefill
@@ -73,6 +74,7 @@ def _roll_out(cfg, model, *unused):
 
     def roll_out():
         delta_rule.with_last_states = _like_the_delta_rules_kernels
+        tune_blocks(model.blocks, cfg, META)  # without compiling, which leaves what sampling keeps of the tuning
         prefill = Prefill(model, data.chat, prompts, cfg.pass_tokens, keeps_image_vectors=True)
         sampler = Sampler(sampling, [1], torch.zeros(len(model.parts.head.weight), dtype=torch.bool, device=META))
         draws = torch.cat([sampling.draws(prompt, 1, per_token=2) for prompt in prompts])
