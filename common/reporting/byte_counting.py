@@ -89,7 +89,12 @@ class _CountedGraph(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         self.tracker.is_counting = _is_stored(node)
-        return super().run_node(node)
+        result = super().run_node(node)
+        if isinstance(result, Tensor) and not _is_stored(node):
+            # It is fused into a later kernel, which reads its inputs. So those stay in memory as long as it is needed.
+            inputs = [self.env[one] for one in node.all_input_nodes]
+            vars(result)["fused_inputs"] = inputs if not any(one is result for one in inputs) else []
+        return result
 
 
 class _Layout(NamedTuple):
