@@ -44,8 +44,7 @@ def parse_flags(
     aliases = getattr(cls, "flag_aliases", {})
     args = [_our_spelling(arg, aliases) for arg in (sys.argv[1:] if args is None else args)]
     answer_help_or_refuse_unknown(cls, description, args)
-    words = {arg.partition("=")[0] for arg in args}
-    given = {name for name in fields if flag_name(name) in words}
+    given = given_flags(cls, args)
     args = _join_repeats(
         args, fields, getattr(cls, "flags_taking_several_files", CommonFlags.flags_taking_several_files)
     )
@@ -69,6 +68,12 @@ def parse_flags(
         _fill_in(flags, implied, given)
         flags.validate()
     return flags
+
+
+def given_flags(cls: Any, args: Sequence[str]) -> set[str]:
+    """The fields that the command line names, under any of their spellings."""
+    words = {_our_spelling(arg, getattr(cls, "flag_aliases", {})).partition("=")[0] for arg in args}
+    return {field.name for field in dataclasses.fields(cls) if flag_name(field.name) in words}
 
 
 def answer_help_or_refuse_unknown(cls: Any, description: str | None, args: Sequence[str]) -> None:

@@ -73,6 +73,8 @@ class ReadingFlags:
     """Loader processes per rank, at most one per core. 0: load in the training process."""
     max_bad_samples: int | None = None
     """How many samples of a file may be skipped for unreadable media. Default: 1%, or none under --check."""
+    original_media: bool = field(default=False, kw_only=True)
+    """Read pictures, sound and clips with the faults of the recipe's original code, to reproduce its numbers."""
 
     # --- Before a long run
     check: bool = False
@@ -163,6 +165,8 @@ class RunFlags:
     """The validation records: files, folders of shards or patterns."""
     val_fraction: float = field(default=0.0, kw_only=True)
     """Without --val-path: the share of the records that is held out for validation, chosen by --seed."""
+    val_split: Literal["question", "record"] = field(default="question", kw_only=True)
+    """What --val-fraction keeps on one side: all records with the same question and media, or each single record."""
 
     # --- Checkpoints
     save_every: int = 0
@@ -221,6 +225,8 @@ class CommonFlags(LoraFlags, ReadingFlags, BatchFlags, OptimizerFlags, DeviceFla
         | {"expert_parallel", "context_parallel", "offload", "device_memory"}
     )
     leave_results_alone: ClassVar[frozenset[str]] = flags_allowed_to_change_on_resume  # its released name
+    # A run that began under one of these values keeps it. So does a run from before the flag existed.
+    former_defaults: ClassVar[Mapping[str, Any]] = {"original_media": True, "val_split": "record"}
     validation_metrics: ClassVar[tuple[str, ...]] = ("val_loss",)
     flag_aliases: ClassVar[Mapping[str, str]] = {}  # the original's name for a flag, and ours
     flags_taking_several_files: ClassVar[tuple[str, ...]] = ("data_path", "val_path")

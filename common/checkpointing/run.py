@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -32,6 +33,7 @@ from common.checkpointing.run_folder import (
     read_run_record,
     record_run,
 )
+from common.command_line import given_flags
 from common.data.faults import BadSteps
 from common.data.loader import Samples
 from common.data.mix import mix_of, refuse_unread_flags
@@ -141,9 +143,13 @@ class _SameStep(SampleOrder):
 
 @contextmanager
 def checked_save_folder(cfg: Flags, world: World) -> Iterator[Flags]:
-    """Refuse a --save that is not ours. A --dry-run gets a folder on the same disk, which goes afterwards."""
+    """Refuse a --save that is not ours, and give a run that resumes the defaults that it began with.
+
+    A --dry-run gets a folder on the same disk, which goes afterwards.
+    """
     if cfg.save is not None:
         world.on_main(lambda: check_save_folder(cfg.save, cfg.load))
+    _keep_former_defaults(cfg, world)
     if not cfg.dry_run:
         yield cfg
         return
@@ -162,19 +168,32 @@ def checked_save_folder(cfg: Flags, world: World) -> Iterator[Flags]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def flags_at_first_start(cfg: CommonFlags) -> dict[str, Any] | None:
+    """Those of the run that this job resumes, or branches from. None for a new run."""
+    flags = earlier_flags(cfg.save) if cfg.save else None
+    if flags is None and cfg.resume_from:
+        return open_checkpoint(cfg.resume_from).state["run"]["flags"]
+    return flags
+
+
+def _keep_former_defaults(cfg: CommonFlags, world: World) -> None:
+    """A run goes on as it began, even if a later release has changed a default. Every rank must call this."""
+    if (earlier := world.on_main(lambda: flags_at_first_start(cfg))) is None:
+        return
+    given, defaults = given_flags(type(cfg), sys.argv[1:]), flag_defaults(cfg)
+    for name, former in cfg.former_defaults.items():
+        is_left_out = name not in given and getattr(cfg, name) == defaults[name]
+        if is_left_out and earlier.get(name, former) == former:
+            setattr(cfg, name, former)
+
+
 def settle_batch_size(cfg: CommonFlags, per_rank: int, world: World) -> None:
     """For recipes whose original counts samples per device. The first start's total holds on any later layout."""
     if cfg.global_batch_size is not None:
         return
-
-    def earlier_size() -> int | None:
-        flags = earlier_flags(cfg.save) if cfg.save else None
-        if flags is None and cfg.resume_from:
-            flags = open_checkpoint(cfg.resume_from).state["run"]["flags"]
-        return flags["global_batch_size"] if flags else None
-
+    earlier = world.on_main(lambda: flags_at_first_start(cfg)) or {}
     ranks = world.as_planned(cfg.devices).data_size
-    cfg.global_batch_size = world.on_main(earlier_size) or per_rank * ranks
+    cfg.global_batch_size = earlier.get("global_batch_size") or per_rank * ranks
     if cfg.global_batch_size != per_rank * ranks:
         world.print(f"note: the global batch stays {cfg.global_batch_size}, as at the run's first start.")
 
@@ -192,7 +211,8 @@ def open_run(cfg: CommonFlags, world: World, data: Samples, fingerprints: Mappin
 
     def is_finished() -> bool:
         compared = _comparable(record["fingerprints"], read_run_record(cfg.save), corrections)
-        return has_finished(cfg.save, record | {"fingerprints": compared}, free_flags, flag_defaults(cfg))
+        defaults = {**flag_defaults(cfg), **cfg.former_defaults}
+        return has_finished(cfg.save, record | {"fingerprints": compared}, free_flags, defaults)
 
     was_finished = world.on_main(is_finished)
     missing = world.on_main(lambda: _missing_from_export(cfg.save)) if was_finished else None
