@@ -47,11 +47,23 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+def write_bytes(path: Path, content: bytes, mode: int | None = None) -> None:
+    """With a `mode`, the file is at no moment open to more people than that allows."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")  # two writers must not share it
-    partial.write_bytes(content)
-    flush_to_disk(partial)
-    partial.replace(path)
+    try:
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else mode)
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        if mode is not None:
+            with suppress(OSError):  # some network file systems have no modes to change
+                partial.chmod(mode)  # whatever the umask
+        partial.replace(path)
+    except OSError:
+        with suppress(OSError):
+            partial.unlink()
+        raise
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -96,9 +108,18 @@ def write_json_lines(path: Path, records: Iterable[Any]) -> None:
     write_bytes(path, as_json_lines(records))
 
 
-def append_json_lines(path: Path, records: Iterable[Any]) -> None:
-    with path.open("ab") as file:
-        file.write(as_json_lines(records))
+def append_json_lines(path: Path, records: Iterable[Any], flush: bool = False) -> None:
+    """All of them or, after an error, none. With `flush`, they are on the disk when this returns."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("ab") as file:
+            file.write(as_json_lines(records))
+        if flush:
+            flush_to_disk(path)
+    except OSError:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise
 
 
 def file_fingerprint(path: Path) -> str:
