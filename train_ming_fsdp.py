@@ -90,16 +90,18 @@ class Config(CommonFlags):
     """Those answers are cut here."""
     val_batch_size: int = field(default=16, kw_only=True)
     """Answers that each rank decodes at once."""
+    reward_timeout: float = field(default=1800, kw_only=True)
+    """Seconds that one call of a --val-score function may take, before the job saves and ends. 0: no limit."""
 
     flags_allowed_to_change_on_resume = CommonFlags.flags_allowed_to_change_on_resume | {
         *("trust_remote_code", "processor_path", "base_model"),
-        *("val_generate", "val_score", "val_batch_size"),
+        *("val_generate", "val_score", "val_batch_size", "reward_timeout"),
     }
 
     def validate(self) -> None:
         super().validate()
         check_model_flags(self)
-        self.require_range(0, math.inf, "router_aux_loss")
+        self.require_range(0, math.inf, "router_aux_loss", "reward_timeout")
         self.require_range(1, math.inf, "val_max_new_tokens", "val_batch_size")
         answer_metrics(self)  # checks --val-generate and --val-score
 

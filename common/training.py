@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -181,6 +181,8 @@ class Loop:
     Their answers come from global numbers, so every rank takes the same branch.
     """
 
+    current: ClassVar["Loop | None"] = None  # the one under way, for ending a job whose reward never returns
+
     def __init__(self, run: Run, checkpoints: Checkpoints) -> None:
         self.run, self.checkpoints = run, checkpoints
         self.metrics = Metrics(run.folder, run.cfg, run.steps, run.world, run.record["id"])
@@ -299,8 +301,9 @@ def training_loop(run: Run, model: nn.Module, optimizer: torch.optim.Optimizer, 
     if replicas := replicas_of(model):
         optimizer.register_step_pre_hook(replicas.require_summed)
     with Checkpoints(run, model, optimizer, **more_state) as checkpoints:
-        loop = Loop(run, checkpoints)
+        loop = Loop.current = Loop(run, checkpoints)
         yield loop
+        Loop.current = None
         loop.rescue.stand_down()
     loop.metrics.close()
     if loop.stop_reason:
