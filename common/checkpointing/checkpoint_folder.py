@@ -16,6 +16,7 @@ from common.data.text_files import read_json_object
 from common.distributed.world import World
 from common.errors import UserError, list_problems
 from common.files import file_checksum, flush_to_disk, pop_checksum, write_json_with_checksum
+from common.pretrained.hub import keep_commits_of
 from common.pretrained.model_files import guard_recorded_files
 
 FORMAT = "plainloop-checkpoint"
@@ -59,6 +60,13 @@ class Checkpoint:
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
+    """To export it or go on from it. It holds only what trained, so hub ids now stand for its run's commits."""
+    checkpoint = _read_checkpoint(path)
+    keep_commits_of(checkpoint.state.get("run", {}))
+    return checkpoint
+
+
+def _read_checkpoint(path: Path) -> Checkpoint:
     """Check that every file is there, at the length it was written with."""
     if not path.is_dir() or (path / "run.json").exists() or any(path.glob("step-*")):
         raise UserError(f"{path} is not a checkpoint. Give a folder like RUN/checkpoints/step-100.")
@@ -109,7 +117,7 @@ def survey(folder: Path) -> tuple[list[Checkpoint], dict[Path, str]]:
     for path in folder.glob("step-*"):
         try:
             if re.fullmatch(r"step-\d+", path.name):
-                whole.append(open_checkpoint(path))
+                whole.append(_read_checkpoint(path))
         except DamagedCheckpoint as error:
             damaged[path] = str(error)
     return sorted(whole, key=lambda checkpoint: checkpoint.step), damaged
@@ -142,6 +150,7 @@ def checksums_of(paths: Iterable[Path]) -> dict[str, int]:
 
 def commit(partial: Path, state: dict[str, Any]) -> None:
     """`state` may hold some files' checksums already, under `crc32`. The others are computed here."""
+    (partial / STATE).unlink(missing_ok=True)  # of an attempt that failed
     paths, known = sorted(partial.iterdir()), state.get("crc32", {})
     state = {"format": FORMAT, "format_version": FORMAT_VERSION, **state}
     state["files"] = {path.name: path.stat().st_size for path in paths}

@@ -17,19 +17,21 @@ import transformers
 
 from common.checkpointing.checkpoint_folder import DATA, survey
 from common.checkpointing.export_check import list_export
-from common.data.script_files import PACKAGES, PROJECT, named_by_flags
+from common.checkpointing.source_copies import copy_source, source_hashes
+from common.data.script_files import PROJECT
 from common.data.source_files import files_fingerprint
 from common.data.text_files import read_json_object
 from common.distributed import fallbacks
 from common.errors import UserError, list_problems
-from common.files import make_folder, pop_checksum, with_nulls, write_json_with_checksum
+from common.files import make_folder, pop_checksum, with_nulls, write_json_with_checksum, write_text
 from common.flags import CommonFlags, flag_name
+from common.pretrained.hub import commits, keep_commits_of
 
 FORMAT = "plainloop-run"
 FORMAT_VERSION = 3
 LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "peft", "pillow", "numpy")
 
-# A run's own files, as opposed to its model's. They are left behind when the model is loaded.
+# A run's own files, as opposed to its model's. They are left behind when the model is loaded or uploaded.
 RUN_FILES = (
     *("run.json", "source", "metrics.jsonl", "curves.png", "checkpoints"),
     *("demo", "demo.json", "tensorboard", "wandb", "profile.json", "samples", "completions.jsonl"),
@@ -111,6 +113,7 @@ def describe_run(cfg: CommonFlags, fingerprints: Mapping[str, str]) -> dict[str,
         "fingerprints": {**fingerprints, **ranked_by},
         "versions": {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
         "git_commit": _git_commit(),
+        "source_sha256": source_hashes(),
         "fallbacks": {},
     }
 
@@ -123,6 +126,12 @@ def earlier_flags(folder: Path) -> dict[str, Any] | None:
     metrics = folder / "metrics.jsonl"
     has_begun = any(folder.glob("checkpoints/step-*")) or (metrics.exists() and metrics.stat().st_size)
     return earlier.get("flags") if has_begun or earlier.get("finished") else None
+
+
+def keep_hub_commits(folder: Path) -> None:
+    """A run that has begun loads each hub id at the commit that it began with."""
+    if earlier_flags(folder) is not None:
+        keep_commits_of(read_run_record(folder))
 
 
 def flag_defaults(cfg: CommonFlags) -> dict[str, Any]:
@@ -196,33 +205,30 @@ def _is_given(name: str, record: Mapping[str, Any]) -> bool:
 
 
 def record_run(folder: Path, record: dict[str, Any], steps_done: int) -> dict[str, Any]:
-    """Write run.json and source/. A run that resumes keeps its id, and any source that has since changed."""
-    is_resumed = steps_done > 0 and is_run_folder(folder)
-    if is_resumed:
+    """Write run.json, source/ and .gitignore. A run that resumes keeps its id."""
+    keep_out_of_uploads(folder)
+    earlier = read_run_record(folder) if steps_done else {}
+    if earlier:
         if not _read_run_json(folder)[1]:
             print(
                 f"warning: {folder / 'run.json'} was damaged or missing, and is restored from a checkpoint.", flush=True
             )
-        earlier = read_run_record(folder)
         record = record | {"id": earlier["id"], "fallbacks": earlier.get("fallbacks", {})}
+    record = record | {"hub_commits": dict(commits)}
     rewrite_record(folder, record)
-
-    edited = []
-    for relative, content in _project_files().items():
-        copy = folder / "source" / relative
-        if copy.exists() and copy.read_bytes() == content:
-            continue
-        if is_resumed and copy.exists():
-            edited.append(str(relative))
-            kept = folder / "source" / f"until-step-{steps_done}" / relative
-            if not kept.exists():
-                kept.parent.mkdir(parents=True, exist_ok=True)
-                copy.rename(kept)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes(content)
-    if edited:
-        print(f"note: {', '.join(edited)} changed; the earlier text is in source/until-step-{steps_done}.", flush=True)
+    hashes = earlier.get("source_sha256", {}), record.get("source_sha256", {})
+    copy_source(folder / "source", steps_done if earlier else 0, *hashes)
     return record
+
+
+def keep_out_of_uploads(folder: Path) -> None:
+    """The hub applies the .gitignore at a folder's root to `hf upload` and `upload_folder`, and git does to its own."""
+    path = folder / ".gitignore"
+    heading = "# The run's own files hold code, data and private paths. Without them, this folder is the model."
+    wanted = [heading, "/.*", "!/.gitignore", "!/.gitattributes", *(f"/{name}" for name in RUN_FILES)]
+    lines = path.read_text(errors="replace").splitlines() if path.exists() else []
+    if missing := [line for line in wanted if line not in lines]:
+        write_text(path, "\n".join([*missing, *lines, ""]))  # later lines win, so the user's own stay last
 
 
 def rewrite_record(folder: Path, record: dict[str, Any]) -> None:
@@ -244,30 +250,6 @@ def mark_finished(folder: Path) -> None:
 
 def _length(flags: Mapping[str, Any]) -> tuple[str, float]:
     return ("train_iters", flags["train_iters"]) if flags["train_iters"] else ("epochs", flags["epochs"] or 1)
-
-
-def _project_files() -> dict[Path, bytes]:
-    """The script, the project files it imported and the code that its flags name, since people edit them all."""
-    script = Path(sys.argv[0]).resolve()
-    files = {Path(script.name): script} if script.is_file() else {}
-    for name, module in list(sys.modules.items()):
-        package = name.partition(".")[0]
-        file = getattr(module, "__dict__", {}).get("__file__")  # asking a lazy module itself would import it
-        if not isinstance(file, str):
-            continue
-        if package in PACKAGES:
-            root, path = PROJECT, Path(file).resolve()
-        elif script.parent.name != "site-packages" and file.startswith(f"{script.parent}/{package}"):
-            root, path = script.parent, Path(file)
-        else:
-            continue
-        if path.suffix == ".py" and (path.is_relative_to(root / package) or path == root / f"{package}.py"):
-            files[path.relative_to(root)] = path
-    for path in named_by_flags:
-        if path not in files.values():
-            is_name_taken = Path(path.name) in files
-            files[Path(path.parent.name, path.name) if is_name_taken else Path(path.name)] = path
-    return {relative: path.read_bytes() for relative, path in files.items() if path.is_file()}
 
 
 def _git_commit() -> str | None:

@@ -1,9 +1,10 @@
-"""Finding a model by its folder or its hub id, with one download for the whole job."""
+"""Finding a model by its folder or its hub id, with one download for the whole job and one commit for a run."""
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from common.distributed.progress import is_terminal
 from common.distributed.world import World
@@ -12,6 +13,10 @@ from common.pretrained.weight_copies import NEVER_LOADED, PICKLED_SHARDS
 
 # For scripts that import it. Names alone cannot find every copy, so our own code asks `second_copies`.
 OTHER_WEIGHT_FORMATS = [*NEVER_LOADED, "onnx", PICKLED_SHARDS, "pytorch_model.bin.index.json"]
+HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(@(?P<revision>[\w./-]+))?")
+IN_THE_CACHE = re.compile(r"/(?P<kind>models|datasets)--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})(/|$)")
+
+commits: dict[str, str] = {}  # what each hub id stands for in this process; run.json keeps them
 
 
 def find_folder(name: str, flag: str = "--load", takes_pickles: bool = False) -> Path:
@@ -19,7 +24,7 @@ def find_folder(name: str, flag: str = "--load", takes_pickles: bool = False) ->
     path = Path(name).expanduser()
     if path.is_dir():
         return path
-    if path.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+    if path.exists() or not (hub_id := HUB_ID.fullmatch(name)):
         raise UserError(f"{flag} {name}: no such folder. Give a model's folder or a hub id.")
     # Imported here, so that a local folder works with any release of the hub's client.
     from huggingface_hub.utils import disable_progress_bars
@@ -30,11 +35,34 @@ def find_folder(name: str, flag: str = "--load", takes_pickles: bool = False) ->
         disable_progress_bars()
         print(f"Fetching {name}, unless it is cached.", file=sys.stderr, flush=True)
     try:
-        return download_model(name, takes_pickles)
+        repository, revision = hub_id["repository"], hub_id["revision"]
+        return at_one_commit(name, lambda commit: download_model(repository, takes_pickles, commit or revision))
     except UserError as error:
         # A mistyped folder, such as runs/frist, has the form of a hub id too.
         neighbours = [str(one) for one in path.parent.glob("*") if one.is_dir()]
         raise UserError(f"{flag} {name}: {error}{suggestion(name, neighbours)}") from None
+
+
+def at_one_commit(name: str, download: Callable[[str | None], Path]) -> Path:
+    """`download` is given the commit that `name` has had so far, if any, and returns a path in the hub's cache."""
+    path = download(commits.get(name))
+    if cached := IN_THE_CACHE.search(path.as_posix()):
+        commits[name] = cached["commit"]
+    return path
+
+
+def keep_commits_of(run_record: Mapping[str, Any]) -> None:
+    """The hub's newest commit may have other files than those that a run began with."""
+    recorded = run_record.get("hub_commits")
+    if recorded is None:  # of an earlier release, whose paths tell the same
+        recorded = dict(filter(None, map(hub_origin, map(Path, run_record.get("model_files", {})))))
+    commits.update(recorded | commits)
+
+
+def hub_origin(path: Path) -> tuple[str, str] | None:
+    """The hub id and the commit of a model's folder or file. None unless it lies in the hub's cache."""
+    cached = IN_THE_CACHE.search(path.as_posix())
+    return (cached["name"].replace("--", "/"), cached["commit"]) if cached and cached["kind"] == "models" else None
 
 
 def find_folder_once(name: str, world: World, flag: str = "--load", takes_pickles: bool = False) -> Path:
@@ -43,7 +71,8 @@ def find_folder_once(name: str, world: World, flag: str = "--load", takes_pickle
 
 def download_once(download: Callable[[], Path], world: World) -> Path:
     """Rank 0 downloads. Only a node that cannot see its cache downloads too, once. Every rank must call this."""
-    path = world.on_main(download)
+    path, commits_on_main = world.on_main(lambda: (download(), commits))
+    commits.update(commits_on_main)
     if world.local_rank == 0 and not path.exists():
         path = download()
     return world.every_rank.gather(path)[world.rank - world.local_rank]

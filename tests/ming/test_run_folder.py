@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 import sys
@@ -29,8 +30,9 @@ def test_what_a_run_leaves(run):
     record = json.loads((run / "run.json").read_text())
     assert (record["format_version"], record["flags"]["train_iters"], record["finished"]) == (3, 5, True)
     assert {"torch", "transformers"} <= record["versions"].keys() and len(record["fingerprints"]) >= 2
+    assert [path.name for path in (run / "source").iterdir()] == [SCRIPT]
     for name in (SCRIPT, "common/data/loader.py", "recipes/shared/vlm/families/ming_decoder.py"):
-        assert (run / "source" / name).read_text() == (ROOT / name).read_text()
+        assert record["source_sha256"][name] == hashlib.sha256((ROOT / name).read_bytes()).hexdigest()
     assert Image.open(run / "curves.png").size == (1000, 600)
 
     steps = metrics(run)
