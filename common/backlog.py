@@ -16,20 +16,23 @@ def write_when_possible(write: Callable[..., Any], *arguments: Any, **options: A
     """Calls `write` now, or once there is room, after those that wait already. It must be safe to call again."""
     was_behind = bool(_waiting)
     _waiting.append(partial(write, *arguments, **options))
-    if (error := catch_up()) and not was_behind:
-        print(f"warning: cannot write the run's logs ({error.strerror}). They wait in memory for room.", flush=True)
+    try:
+        catch_up()
+    except OSError as error:
+        if error.errno not in DISK_ERRORS:
+            raise
+        if not was_behind:
+            print(f"warning: cannot write the run's logs: {error.strerror}. They wait in memory for room.", flush=True)
 
 
-def catch_up() -> OSError | None:
-    """Writes what waits. Returns the error if the disk is still full, and raises any other."""
+def catch_up() -> None:
+    """Writes what waits. A write that fails for want of room stays first in line."""
     with _lock:
         while _waiting:
             write = _waiting.popleft()
             try:
                 write()
             except OSError as error:
-                if error.errno not in DISK_ERRORS:
-                    raise
-                _waiting.appendleft(write)
-                return error
-    return None
+                if error.errno in DISK_ERRORS:
+                    _waiting.appendleft(write)
+                raise

@@ -4,9 +4,9 @@ import math
 import shutil
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -18,6 +18,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
 
+from common.backlog import catch_up
 from common.checkpointing.checkpoint_folder import (
     Checkpoint,
     DamagedCheckpoint,
@@ -31,6 +32,7 @@ from common.checkpointing.checkpoint_folder import (
     survey,
 )
 from common.checkpointing.free_space import can_save_in_background
+from common.checkpointing.full_disk import Writer, keep_trying
 from common.checkpointing.run import Run, why_unsound
 from common.checkpointing.saved_state import MAIN_OPTIMIZER
 from common.checkpointing.script_state import MOMENTS as MOMENTS  # a released name
@@ -38,13 +40,14 @@ from common.checkpointing.script_state import STATE_FILE, ScriptState
 from common.data.faults import FailureBetweenSteps, raise_postponed_failure
 from common.distributed.job import record_progress
 from common.distributed.sharding import reshard
-from common.distributed.world import HOST_TIMEOUT
-from common.errors import UserError, list_problems
+from common.distributed.world import HOST_TIMEOUT, World
+from common.errors import DISK_ERRORS, UserError, list_problems
 from common.files import flush_to_disk, write_bytes
 from common.flags import common_flag
 from common.pretrained.model_files import require_unchanged_files
 
 READ_BYTES = 2**30
+SMALL_FILES_BYTES = 10**6  # a guess, for state.json or the lines of logs
 
 
 class Checkpoints:
@@ -89,6 +92,8 @@ class Checkpoints:
             self._save_before_failing(steps.last_step, error)
         if error is None or isinstance(error, UserError):  # after a crash, peers may never finish the save
             self.wait()
+        if error is None or isinstance(error, FailureBetweenSteps):  # every rank is here
+            self._finish_the_logs()
         if error is None:
             raise_postponed_failure(self.world)
 
@@ -97,10 +102,15 @@ class Checkpoints:
             self.save(step, {})
             self.wait()
         except UserError as error:
-            raise UserError(f"{cause}\nThe steps since the last checkpoint are lost: {error}") from None
+            raise UserError(f"{cause}\nBesides, this job {error}") from None
         self.world.print(
             f"Step {step} has a checkpoint. Once the cause is mended, the same command resumes from there."
         )
+
+    def _finish_the_logs(self) -> None:
+        ranks, may_wait = self.world.every_rank, not self.cfg.dry_run
+        if problem := keep_trying(catch_up, "the logs", SMALL_FILES_BYTES, self.run.folder, ranks, may_wait):
+            self.world.print(f"warning: {problem} Their last lines are lost.")
 
     def is_due(self, step: int, scores: dict[str, float]) -> bool:
         """After the last step, at a best validation, and by --save-every and --save-minutes. All ranks must ask."""
@@ -138,16 +148,11 @@ class Checkpoints:
         tensors = self._weights(self.trained) | sharded_state
         if self.in_background is None:
             self.in_background = can_save_in_background(list(tensors.values()), self.world, bytes_per_number=4)
-        # With one file a rank, a blocking save too would collect all its tensors in host memory.
-        is_copied = self.in_background or self.world.device.type == "cpu"
-        writer = dcp.FileSystemWriter(partial, single_file_per_rank=is_copied)
-        if self.in_background:
-            writing: Any = dcp.async_save(tensors, storage_writer=writer, process_group=self.group)
+        if self.in_background:  # the copy is our own, so that a save which fails can be tried again
+            tensors = Writer(partial).stage(tensors)
         else:
-            with self._explaining_failure(partial, step):
-                dcp.save(tensors, storage_writer=writer, process_group=self.group)
-            writing = None
-        self.in_flight = self.thread.submit(self._complete, writing, partial, state, state_file)
+            self._write_tensors(tensors, partial, step)
+        self.in_flight = self.thread.submit(self._complete, tensors, partial, state, state_file)
         self.best_merit = max(self.best_merit, merit(scores, self.cfg.keep_best))
         self.last_save, self.saved_step = time.monotonic(), step
         self.blocked_seconds += self.last_save - started
@@ -185,36 +190,64 @@ class Checkpoints:
     def _weights(self, names: Iterable[str]) -> dict[str, Tensor]:
         return {f"weight/{name}": self.trained[name].detach() for name in names}
 
-    @contextmanager
-    def _explaining_failure(self, partial: Path, step: int) -> Iterator[None]:
-        try:
-            yield
-        except CheckpointException as error:  # raised on every rank, whichever one failed
-            free = shutil.disk_usage(self.run.folder).free
-            shutil.rmtree(partial, ignore_errors=True)
-            raise UserError(
-                f"cannot write the checkpoint of step {step} in {self.folder} ({_cause(error)}). "
-                f"Is the disk or your quota full? {free / 2**30:.1f} GiB were free. "
-                "Earlier checkpoints are untouched: make room and run the same command again."
-            ) from None
+    def _write_tensors(self, tensors: dict[str, Tensor], partial: Path, step: int) -> None:
+        """Empties `tensors`, which frees a background save's copy."""
+        options: dict[str, Any] = {"per_thread_copy_ahead": 0} if self.in_background else {}
+        # With one file a rank, a blocking save too would collect all its tensors in host memory.
+        options["single_file_per_rank"] = self.in_background or self.world.device.type == "cpu"
 
-    def _complete(self, writing: Future | None, partial: Path, state: dict[str, Any], state_file: bytes) -> None:
+        def write() -> None:
+            try:
+                dcp.save(tensors, storage_writer=Writer(partial, **options), process_group=self.group)
+            except CheckpointException as error:  # raised on every rank, whichever one failed
+                if self.world.is_main:
+                    shutil.rmtree(partial, ignore_errors=True)
+                for cause, _ in error.failures.values():
+                    if isinstance(cause, OSError) and cause.errno in DISK_ERRORS:
+                        raise cause from None
+                problem = f"cannot write the checkpoint of step {step} in {self.folder} ({_cause(error)})."
+                raise UserError(f"{problem} {self._what_is_lost()}") from None
+
+        self._insist(write, sum(tensor.numel() * tensor.element_size() for tensor in tensors.values()), partial, step)
+        tensors.clear()
+
+    def _complete(self, tensors: dict[str, Tensor], partial: Path, state: dict[str, Any], state_file: bytes) -> None:
         """In the background: each rank checksums the files that it wrote, and rank 0 then commits them all."""
-        if writing is not None:
-            with self._explaining_failure(partial, state["step"]):
-                writing.result()
+        if self.in_background:
+            self._write_tensors(tensors, partial, state["step"])
         own_checksums = checksums_of(partial.glob(f"__{self.world.rank}_*.distcp"))
         state["crc32"] = {}
-        for checksums in replace(self.world.every_rank, host_group=self.group).gather(own_checksums):
+        for checksums in self._ranks.gather(own_checksums):
             state["crc32"] |= checksums
+
+        def commit_on_main() -> None:
+            if self.world.is_main:
+                with suppress(OSError):  # a resumed run counts on these rows, but the weights matter more
+                    catch_up()
+                    flush_to_disk(self.run.folder / "metrics.jsonl")
+                write_bytes(partial / STATE_FILE, state_file)
+                commit(partial, state)
+
+        self._insist(commit_on_main, len(state_file) + SMALL_FILES_BYTES, partial, state["step"])
         if self.world.is_main:
-            with suppress(FileNotFoundError):
-                flush_to_disk(self.run.folder / "metrics.jsonl")  # a resumed run counts on these rows
-            write_bytes(partial / STATE_FILE, state_file)
-            commit(partial, state)
             record_progress()
             prune(self.folder, self.cfg.keep_last, self.cfg.keep_best)
-        dist.barrier(self.group)  # no rank may exit, and so end the others, before the rename
+        dist.barrier(self.group)  # no rank may exit, and so end the others, before that
+
+    @property
+    def _ranks(self) -> World:
+        return replace(self.world.every_rank, host_group=self.group)
+
+    def _insist(self, write: Callable[[], None], size: int, partial: Path, step: int) -> None:
+        what, may_wait = f"the checkpoint of step {step}", not self.cfg.dry_run
+        if problem := keep_trying(write, what, size, self.run.folder, self._ranks, may_wait):
+            shutil.rmtree(partial, ignore_errors=True)
+            raise UserError(f"{problem} {self._what_is_lost()}" if may_wait else problem)
+
+    def _what_is_lost(self) -> str:
+        if whole := survey(self.folder)[0]:
+            return f"The steps after step {whole[-1].step} are lost. The same command resumes from that checkpoint."
+        return "This run has no checkpoint, so its steps are lost. The same command starts it again."
 
 
 def finite_scores(scores: dict[str, float]) -> dict[str, float]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn, TextIO
 
 import torch
 import torch.distributed as dist
@@ -53,9 +53,30 @@ def meet() -> Meeting:
     return Meeting(dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store), rank, size)
 
 
+class _Log:
+    """stdout or stderr, whose failure must not end a job: its disk may be full, or a signal may have ended `tee`."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+
 @contextmanager
 def errors_end_the_job() -> Iterator[None]:
     """The first error on any rank is printed once on each node, and all ranks exit with status 1."""
+    if sys.stdout is sys.__stdout__:  # for good, since Python flushes them once more when it exits
+        sys.stdout, sys.stderr = _Log(sys.stdout), _Log(sys.stderr)
     if meet().size > 1:
         threading.Thread(target=_watch_for_failure, daemon=True).start()
     try:

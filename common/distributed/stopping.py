@@ -19,11 +19,14 @@ class Interruption(str):
 class StopRequests:
     """From its making on, a signal only leaves a note. A second Ctrl-C ends the process at once."""
 
+    newest: "StopRequests | None" = None  # the one that signals reach
+
     def __init__(self, cfg: RunFlags, total_steps: int, world: World) -> None:
         self.world = world
         self.deadline = STARTED + parse_duration(cfg.time_limit) if cfg.time_limit else float("inf")
         self.last_step = cfg.stop_after if cfg.stop_after and cfg.stop_after < total_steps else None
         self.signal: signal.Signals | None = None
+        StopRequests.newest = self
         for number in STOP_SIGNALS:
             signal.signal(number, self._note)
 
@@ -31,12 +34,13 @@ class StopRequests:
         """The same on every rank, whichever one was asked. Every rank must call this."""
         if step == self.last_step:
             return "--stop-after"
-        mine = self._own_reason()
+        mine = self.own_reason()
         if not self.world.every_rank.sum(mine is not None):
             return None
         return Interruption(next(reason for reason in self.world.every_rank.gather(mine) if reason))
 
-    def _own_reason(self) -> str | None:
+    def own_reason(self) -> str | None:
+        """This rank's alone, so any thread may ask at any time."""
         if self.signal:
             return self.signal.name
         if time.monotonic() >= self.deadline:

@@ -12,6 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from common.backlog import write_when_possible
 from common.checkpointing.run_folder import record_fallbacks
 from common.data.faults import postponing_failure
 from common.distributed import fallbacks
@@ -21,6 +22,7 @@ from common.distributed.world import World
 from common.files import append_json_lines, write_json_lines
 from common.flags import CommonFlags
 from common.reporting import curves
+from common.reporting.trackers import Tracker, open_trackers
 
 # A key's ending gives its format, so that a copied script's `my_loss` shows too. Keys with a slash stay in the file.
 CONSOLE_FORMATS = {"reward": ".3f", "_length": ".1f", "kl": ".4f", "loss": ".4f", "grad_norm": ".3g", "lr": ".2e"}
@@ -73,49 +75,37 @@ class Metrics:
         self.folder, self.total_steps, self.is_main = folder, steps.stop - 1, world.is_main
         self.log_every, self.time_left = cfg.log_every, _TimeLeft(steps)
         self.bar: tqdm | None = None
-        self.tensorboard: Any = None
-        self.wandb: Any = None
+        self.trackers: list[Tracker] = []
         self.recorded_fallbacks = 0
         if not self.is_main:
             return
-        kept = [row for row in read_metrics(folder) if row["step"] < steps.start]
-        write_json_lines(folder / "metrics.jsonl", kept)
+        rows = read_metrics(folder)
+        kept = [row for row in rows if row["step"] < steps.start]
+        write_when_possible(write_json_lines, folder / "metrics.jsonl", kept)
         _warn_of_lost_rows(kept, steps, is_branch=cfg.resume_from is not None)
         if is_terminal(sys.stdout) and steps:
             self.log_every = max(self.log_every, self.total_steps // LINES_ON_A_TERMINAL)
             options: Any = {"file": sys.stdout, "dynamic_ncols": True, "leave": False, "miniters": 1}
             self.bar = tqdm(total=self.total_steps, initial=steps.start - 1, bar_format=BAR, **options)
-        if "tensorboard" in cfg.report_to:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self.tensorboard = SummaryWriter(folder / "tensorboard", purge_step=steps.start)
-        if "wandb" in cfg.report_to:
-            import wandb
-
-            name, flags = folder.resolve().name, dataclasses.asdict(cfg)
-            self.wandb = wandb.init(dir=folder, name=name, id=run_id, resume="allow", config=flags)
-            # wandb drops a row whose own step is below its last, as are those that a resumed run does again.
-            self.wandb.define_metric("*", step_metric="step")
+        self.trackers = open_trackers(folder, dataclasses.asdict(cfg), run_id, rows, steps.start)
         on_failure.append(lambda is_interrupt: self._close_trackers(has_failed=True))
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         if not self.is_main:
             return
         numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}
+        row = {"step": step, **values}
         with postponing_failure(OSError):
-            append_json_lines(self.folder / "metrics.jsonl", [{"step": step, **values}])
+            write_when_possible(append_json_lines, self.folder / "metrics.jsonl", [row])
             self._record_fallbacks()
         self._show(step, numbers)
-        if self.tensorboard:
-            for key, value in numbers.items():
-                self.tensorboard.add_scalar(key, value, step)
-        if self.wandb:
-            self.wandb.log({"step": step, **numbers})
+        for tracker in self.trackers:
+            tracker.log(row)
 
     def _record_fallbacks(self) -> None:
         if len(fallbacks.taken) > self.recorded_fallbacks:
             fallbacks.announce()
-            record_fallbacks(self.folder)
+            write_when_possible(record_fallbacks, self.folder)
             self.recorded_fallbacks = len(fallbacks.taken)
 
     def _show(self, step: int, numbers: Mapping[str, float]) -> None:
@@ -138,18 +128,13 @@ class Metrics:
         self._close_trackers(has_failed=False)
         if self.is_main:
             self._record_fallbacks()
-            plot_curves(self.folder)
+            write_when_possible(plot_curves, self.folder)
 
     def _close_trackers(self, has_failed: bool) -> None:
-        """Both buffer what they are given, and would lose the last steps."""
-        tensorboard, wandb = self.tensorboard, self.wandb
-        self.tensorboard = self.wandb = None
-        if tensorboard:
-            tensorboard.close()
-        if wandb and has_failed:
-            wandb.finish(exit_code=1)
-        elif wandb:
-            wandb.finish()
+        """They buffer what they are given, and would lose the last steps."""
+        trackers, self.trackers = self.trackers, []
+        for tracker in trackers:
+            tracker.close(has_failed)
 
 
 def plot_curves(folder: Path) -> None:

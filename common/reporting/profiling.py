@@ -1,10 +1,12 @@
 """--profile: a trace of a few steps, for chrome://tracing or Perfetto."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import TypeVar
 
 from torch.profiler import profile, schedule
 
+from common.backlog import write_when_possible
 from common.checkpointing.run import Run
 
 T = TypeVar("T")
@@ -24,7 +26,8 @@ def profiled(steps: Iterable[T], run: Run) -> Iterator[T]:
 
     available = min(run.total_steps, run.cfg.stop_after or run.total_steps) - run.steps.start + 1
     plan = schedule(wait=0, warmup=min(WARM_UP_STEPS, available - 1), active=TRACED_STEPS, repeat=1)
-    with profile(schedule=plan, on_trace_ready=write, record_shapes=True, acc_events=True) as profiler:
+    when_ready = partial(write_when_possible, write)
+    with profile(schedule=plan, on_trace_ready=when_ready, record_shapes=True, acc_events=True) as profiler:
         for step in steps:
             yield step
             profiler.step()

@@ -87,27 +87,6 @@ def test_a_run_whose_only_checkpoint_is_damaged_does_not_start_again_silently(jo
     assert len(metrics(tmp_path)) == 2
 
 
-def _refuse_large_files():
-    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, resource.RLIM_INFINITY))
-
-
-NO_SPARE_MEMORY = partial(set_constant, "common.checkpointing.free_space", "available_host_memory", int)
-
-
-@pytest.mark.parametrize("probes", [[], [NO_SPARE_MEMORY]], ids=["background", "blocking"])
-@with_others_as_long
-def test_a_full_disk_is_a_clear_error_that_keeps_the_last_checkpoint(job, uninterrupted, tmp_path, probes):
-    options = ("--save-every", 2, "--keep-last", 1)
-    output = job.run(tmp_path, *options, "--stop-after", 2, processes=2, probe=partial(in_turn, *probes)).output
-    assert ("pauses for each save" in output) == bool(probes)
-    probe = partial(in_turn, *probes, partial(after_step, _refuse_large_files, [4], only_rank=1))
-    error = job.run(tmp_path, *options, processes=2, probe=probe, check=False).error
-    assert "checkpoint of step 4" in error and "disk or your quota full" in error
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-2"]
-    job.run(tmp_path, *options, processes=2)
-    assert_same_run(tmp_path, uninterrupted)
-
-
 def _report_free_space(size):
     shutil.disk_usage = lambda path: SimpleNamespace(free=size)
 
