@@ -68,7 +68,7 @@ class ReadingFlags:
     columns: tuple[str, ...] = field(default=(), kw_only=True)
     """Rename the records' keys, as OURS=THEIRS: --columns prompt=question completion=answer."""
     cache_dir: Path | None = None
-    """Where scans of the data and unpacked parquet files are kept. Default: ~/.cache/plainloop."""
+    """Where scans of the data and unpacked parquet files are kept, privately. Default: ~/.cache/plainloop."""
     num_workers: int = 8
     """Loader processes per rank, at most one per core. 0: load in the training process."""
     max_bad_samples: int | None = None
@@ -166,7 +166,8 @@ class RunFlags:
     val_fraction: float = field(default=0.0, kw_only=True)
     """Without --val-path: the share of the records that is held out for validation, chosen by --seed."""
     val_split: Literal["question", "record"] = field(default="question", kw_only=True)
-    """What --val-fraction keeps on one side: all records with the same question and media, or each single record."""
+    """question: records with the same question and media are all trained on or all held out, and no file may be in
+    both --data-path and --val-path. record: --val-fraction draws single records, and a file may be in both."""
 
     # --- Checkpoints
     save_every: int = 0

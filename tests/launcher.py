@@ -58,11 +58,18 @@ def unless_in(more, flag, value):
     return () if flag in more else (flag, value)
 
 
+def _allowing_validation_on_the_training_file(words):
+    """Many tests want the trained model's loss on its own records. That takes a flag, since it is no validation."""
+    is_in_both = "--val-path" in words[:-1] and words.count(words[words.index("--val-path") + 1]) > 1
+    return [*words, "--val-split", "record"] if is_in_both and "--val-split" not in words else words
+
+
 def launch(script, *args, processes=1, nodes=1, probe=None, meanwhile=None, check=True, timeout=300):
     """`processes` are over all `nodes`. `meanwhile` is given the running ranks."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     with tempfile.NamedTemporaryFile("r") as log:
-        settings = (processes, store.port, log.name, script, [str(arg) for arg in args], probe, nodes)
+        words = _allowing_validation_on_the_training_file([str(arg) for arg in args])
+        settings = (processes, store.port, log.name, script, words, probe, nodes)
         ranks = [SERVER.Process(target=_run_rank, args=(rank, *settings)) for rank in range(processes)]
         for rank in ranks:
             rank.start()
