@@ -6,6 +6,7 @@ import unicodedata
 from recipes.shared.rewards.written_numbers import BOXED
 
 BLOCK = r"(?:(?!</?(?:think|answer)>).)*"  # text without any of the four tags
+MANY_MARKS = re.compile(r"([^\w\x00-\x7f]{64})")  # normalising an endless run of accents in one piece is quadratic
 
 ONLY_A_LETTER = re.compile(r"\W*([A-Za-z])\W*")
 STATED_LETTER = re.compile(r"(?i:answer|choice|option)(?: is)?[\s:(\[]+([A-Z])\b")
@@ -16,13 +17,13 @@ SECOND_LETTER = re.compile(r"[.)\]]?\s*(?:,|/|or|and)\s*[(\[]?[A-HJ-Z]\b")  # I 
 def answer_of(text: str) -> tuple[str, bool]:
     """Returns the answer, and whether it stood in <answer> tags. An answer inside the thinking does not count."""
     _, _, text = text.rpartition("</think>")
-    tagged = re.search("<answer>(.*?)</answer>", text, re.DOTALL)
-    return (tagged[1] if tagged else text).strip(), bool(tagged)
+    tagged, end, _ = text.partition("<answer>")[2].partition("</answer>")
+    return (tagged if end else text).strip(), bool(end)
 
 
 def composed(text: str) -> str:
     """macOS may save an accent apart from its letter. The tokenizer joins them, so the model writes them joined."""
-    return unicodedata.normalize("NFC", text)
+    return "".join(unicodedata.normalize("NFC", piece) for piece in MANY_MARKS.split(text))
 
 
 def thinks_then_answers(text: str) -> bool:

@@ -81,20 +81,24 @@ def _plainly_written(text: str) -> str:
 def _without_latex(text: str) -> str:
     text = text.replace("{,}", ",").replace(r"\!", "").replace(r"\%", "%")
     text = re.sub(r"\\[,;: ]", " ", text)
-    text = re.sub(r"\\sqrt\s*(?:\{\s*([\d.]+)\s*\}|(\d))", _square_root, text)
+    text = re.sub(r"((?<=\d)\s*)?\\sqrt\s*(?:\{\s*([\d.]+)\s*\}|(\d))", _square_root, text)
     text = re.sub(r"(?<=\d) ?(?=\\[cdt]?frac)", " ", text)  # a whole number before a fraction stays apart from it
     text = re.sub(r"\\[cdt]?frac ?(\d)(\d)", r"\1/\2", text)
-    text = re.sub(r"\\[cdt]?frac\s*\{\s*([^{}]*?)\s*\}\s*\{\s*([^{}]*?)\s*\}", r"\1/\2", text)
+    text = re.sub(r"\\[cdt]?frac\s*\{([^{}]*)\}\s*\{([^{}]*)\}", _fraction, text)
     text = re.sub(r"\^[{(]\s*(-?[\d.]+)\s*[})]", r"^\1", text)
     text = re.sub(r"\\(?:times|cdot)(?![a-z])", "*", text)
     return re.sub(r"\\[A-Za-z]+", " ", text)
 
 
+def _fraction(found: re.Match[str]) -> str:
+    return f"{found[1].strip()}/{found[2].strip()}"
+
+
 def _square_root(found: re.Match[str]) -> str:
     """A factor before the root would be read as a number of its own, so the product is given no value."""
-    has_factor = found.string[: found.start()].rstrip()[-1:].isdigit()
+    has_factor = found[1] is not None
     try:
-        return " 0/0 " if has_factor else f" {math.sqrt(float(found[1] or found[2])):.15g} "
+        return " 0/0 " if has_factor else f" {math.sqrt(float(found[2] or found[3])):.15g} "
     except ValueError:
         return " 0/0 "
 
@@ -105,7 +109,7 @@ def _read(found: re.Match[str]) -> WrittenNumber | None:
         if found["above"]:
             value = Decimal(found["whole"] or 0) + Decimal(found["above"]) / Decimal(found["below"])
         elif found["base"]:
-            value = Decimal(found["base"]) ** Decimal(found["power"])
+            value = (+Decimal(found["base"])) ** +Decimal(found["power"])  # + rounds, or endless digits take long
         else:
             value = Decimal(found["digits"]).scaleb(int(found["exponent"] or 0))
         if found["scale"]:
