@@ -12,10 +12,11 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from common.backlog import write_when_possible
 from common.data.faults import postponing_failure
 from common.data.mix import Mix
 from common.distributed.world import World
-from common.files import append_json_lines, flush_to_disk
+from common.files import append_json_lines
 
 FILE = "completions.jsonl"
 FLAT_GROUPS_TO_WARN = 10  # in a row; a group is flat if all its completions have the same reward
@@ -66,8 +67,7 @@ class GroupLog:
         lines.sort(key=lambda line: (line["source"], line["row"]))  # stable, so a row's repeats stay in order
         if self.world.is_main:
             with postponing_failure(OSError):
-                append_json_lines(self.path, lines)
-                flush_to_disk(self.path)  # a resumed run counts on these lines
+                write_when_possible(append_json_lines, self.path, lines, flush=True)  # a resumed run counts on these lines
         if not lines:
             return {}
 
