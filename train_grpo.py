@@ -14,7 +14,7 @@ A job that was stopped or killed resumes when its command is run again, on any n
 """  # noqa: E501
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -53,6 +53,8 @@ class Config(PostTrainingFlags):  # the base class adds the common flags, and th
     # --- This recipe
     reward: Annotated[tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction] = ()
     """exact, number, choice, format, iou, file.py:function or a reward model, each with an optional :weight."""
+    reward_timeout: float = field(default=1800, kw_only=True)
+    """Seconds that one call of a reward may take, before the job saves its steps and ends. 0: no limit."""
     loss_type: Literal["grpo", "dapo", "dr_grpo"] = "dapo"
     """Divide by: each completion's length; the mean length; --max-completion-length (add --scale-rewards none)."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
@@ -93,11 +95,14 @@ class Config(PostTrainingFlags):  # the base class adds the common flags, and th
     """Train on the groups in this file, such as a run's completions.jsonl, instead of sampling."""
 
     validation_metrics = ("val_reward", "val_loss")
-    flags_allowed_to_change_on_resume = PostTrainingFlags.flags_allowed_to_change_on_resume | {"rollout_batch_size"}
+    flags_allowed_to_change_on_resume = PostTrainingFlags.flags_allowed_to_change_on_resume | {
+        *("rollout_batch_size", "reward_timeout")
+    }
 
     def validate(self) -> None:
         super().validate()
         check_grpo_flags(self)
+        self.require_range(0, math.inf, "reward_timeout")
 
 
 def advantages_of(group: SampledGroup, batch_std: float, cfg: Config) -> list[float]:

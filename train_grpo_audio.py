@@ -124,6 +124,8 @@ class Config(AudioFlags):  # the base class adds the common flags, and each stag
     """cot: ask for, and reward, <think> before <answer>. Anything else: <answer> alone."""
     reward: Annotated[tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction] = ()
     """More rewards, each module:function[:weight]. A function takes the text and the row. See docs/rewards.md."""
+    reward_timeout: float = field(default=1800, kw_only=True)
+    """Seconds that one call of a reward may take, before the job saves its steps and ends. 0: no limit."""
 
     # --- Sampling
     num_generations: int = 8

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -48,6 +48,7 @@ class AudioFlags(CommonFlags):
     safety_mixture: float = 0.0
     reward_format: str = "cot"
     reward: Annotated[tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction] = ()
+    reward_timeout: float = field(default=1800, kw_only=True)
     num_generations: int = 8
     max_completion_length: int = 256
     temperature: float = 1.0
@@ -79,6 +80,7 @@ class AudioFlags(CommonFlags):
         "original_data_file",
         "original_model_name_or_path",
         "rollout_batch_size",
+        "reward_timeout",
         "config_path",
         "local_rank",
         "use_wandb",
@@ -111,6 +113,7 @@ class AudioFlags(CommonFlags):
         self.require_range(
             1, math.inf, "max_prompt_length", "max_completion_length", "rollout_batch_size", "noise_steps"
         )
+        self.require_range(0, math.inf, "reward_timeout")
         self.require_range(2, math.inf, "num_generations")
         self.require_range(1e-3, math.inf, "temperature")
         self.require_range(0, 1, "safety_mixture", "top_p")

@@ -3,7 +3,6 @@
 import time
 from typing import Any
 
-from common.data.faults import postponing_failure, raise_postponed_failure
 from common.distributed.world import World
 from recipes.grpo_audio.completions import Group, Replay
 from recipes.grpo_audio.data import AudioData
@@ -12,6 +11,7 @@ from recipes.grpo_audio.prompts import Prompt, PromptMaker
 from recipes.grpo_audio.rewards import Rewards, reward_values
 from recipes.grpo_audio.rollouts import sample_groups
 from recipes.shared.rewards.calling import Call, weighted_total
+from recipes.shared.rewards.watchdog import watching_rewards
 from recipes.shared.rollouts.sampling import Sampling, sampling_metrics
 
 Completions = list[list[int]]  # of one prompt, as token ids
@@ -32,13 +32,10 @@ def sample_completions(
 def score_groups(
     prompts: list[Prompt], sampled: list[Completions], rewards: Rewards, data: AudioData, world: World
 ) -> list[Group]:
-    """Every rank must call this. If a reward fails on one, all stop together, so the steps so far get a checkpoint."""
+    """Every rank must call this. If a reward fails or hangs on one, all stop together, with a checkpoint."""
     places = [data.place_of(prompt.source, prompt.row) for prompt in prompts]
-    groups: list[Group] = []
-    with postponing_failure():
-        groups = _scored(prompts, places, sampled, rewards, data.maker)
-    raise_postponed_failure(world)
-    return groups
+    with watching_rewards(world):
+        return _scored(prompts, places, sampled, rewards, data.maker)
 
 
 def score(prompt: Prompt, completions: Completions, rewards: Rewards, maker: PromptMaker) -> Group:

@@ -22,6 +22,17 @@ together.batched = crowded.batched = short.batched = True
 def of_trl(completions, **kwargs): ...
 async def waiting(text, row): ...
 def exact(text, row): ...
+def popping(text, row):
+    return len(row["tests"]["cases"].pop())
+def all_popping(texts, rows):
+    return [popping(text, row) / float(text) for text, row in zip(texts, rows)]
+def evaluating(text, row):
+    return eval(text)
+def cancelled(text, row):
+    raise __import__("asyncio").CancelledError
+def all_cancelled(texts, rows):
+    return [cancelled(text, row) for text, row in zip(texts, rows) if text]
+all_popping.batched = all_cancelled.batched = True
 """
 
 
@@ -29,6 +40,7 @@ def exact(text, row): ...
 def in_a_folder_with_rewards(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(SOURCE)
     (tmp_path / "unclosed.py").write_text("x = 1\ny = (\n")
+    (tmp_path / "cancelled.py").write_text("import asyncio\nraise asyncio.CancelledError\n")
     (tmp_path / "raising.py").write_text("x = 1\nx.y\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -36,6 +48,12 @@ def in_a_folder_with_rewards(tmp_path, monkeypatch):
 
 def test_a_function_gets_its_own_copy_of_the_row():
     assert values_of("mine.py:taking", ["ab", "", "abc"], limit=5) == [3, None, 2]
+    tests = {"cases": ["a", "bb"]}
+    for name in ("popping", "all_popping"):
+        assert values_of(f"mine.py:{name}", ["1"] * 4, tests=tests) == [2] * 4
+    with pytest.raises(FailureBetweenSteps, match="completion 2, '0'"):  # so does each try that narrows a failure down
+        values_of("mine.py:all_popping", ["1", "1", "0", "1"], tests=tests)
+    assert tests == {"cases": ["a", "bb"]}
 
 
 def test_a_batched_function_is_called_once_and_never_for_nothing():
@@ -50,6 +68,11 @@ def test_a_batched_function_is_called_once_and_never_for_nothing():
         ("crowded", ["1", "2", "3"], r"a batch of 3, of which .*\n.*ZeroDivisionError.*mine.py:9$"),
         ("parsing", ["1", "NaN"], "parsing gave nan for data.jsonl, line 7, completion 1, 'NaN'"),
         ("parsing", ['"1"'], "gave '1' for"),
+        ("parsing", ["1", "1e308"], r"gave 1e\+308 for data.jsonl, line 7, completion 1"),
+        ("together", ["1", "-1e30"], r"gave \[-5.*completion 1"),
+        ("evaluating", ["10**5000"], "gave an integer of 16,610 bits for"),
+        ("cancelled", ["1"], r"completion 0, '1':\n  CancelledError"),
+        ("all_cancelled", ["", "1", ""], r"completion 1, '1':\n  CancelledError"),
         ("short", ["1", "2"], "a value for each of its 2 completions"),
     ],
 )
@@ -70,6 +93,8 @@ def test_a_failure_names_its_cause(name, texts, words):
         (["absent.module:f"], "No module named 'absent'"),
         (["unclosed.py:f"], "SyntaxError.*unclosed.py:2"),
         (["raising:f"], "AttributeError.*raising.py:2"),
+        (["cancelled.py:f"], "CancelledError.*cancelled.py:2"),
+        (["exact:1e99"], "a weight must be from"),
         (["mine.py:of_trl"], r"called as of_trl\(text, row\).*TRL"),
         (["mine.py:waiting"], "is async"),
         (["./runs/absent"], "no such folder"),

@@ -1,14 +1,16 @@
 """Calling one reward on a step's completions, and saying which of them is to blame if it fails."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from numbers import Real
 from typing import Any, NamedTuple
 
 from common.errors import UserError, counted
 from recipes.shared.rewards.user_functions import describe_error
+from recipes.shared.rewards.watchdog import is_ctrl_c, timed_call
 
 MOST_CHARACTERS_SHOWN = 300
+LARGEST = 1e15  # of a value or a weight. Advantages and their squares must fit in float32
 
 
 class Call(NamedTuple):
@@ -24,15 +26,25 @@ class Call(NamedTuple):
         return f"{self.place}, completion {self.number}, {self.text[:MOST_CHARACTERS_SHOWN]!r}{ellipsis}"
 
 
+class _Raised(UserError):
+    def __init__(self, who: str, what: object, cause: str) -> None:
+        super().__init__(f"{who} failed on {what}:\n  {cause}")
+        self.cause = cause
+
+
 def call_reward(name: str, function: Callable[..., Any], calls: Sequence[Call]) -> list[float | None]:
     """A function whose `batched` is true gets all the texts and all the contexts at once."""
-    if not calls:
-        return []
-    if getattr(function, "batched", False):
-        values = _call_once(name, function, calls)
+    who = f"the reward {name}"
+    if calls and getattr(function, "batched", False):
+        values: Any = _call_once(who, function, calls)
     else:
-        values = [_call_for_one(name, function, call) for call in calls]
-    return [_as_reward(name, value, call) for value, call in zip(values, calls, strict=True)]
+        values = (_call(who, call, function, call.text, _own_copy(call.context)) for call in calls)
+    return [None if value is None else _as_number(who, call, value) for value, call in zip(values, calls, strict=True)]
+
+
+def call_score(who: str, function: Callable[..., Any], arguments: Sequence[Any], place: str) -> float:
+    """For a user's function that is no reward, and must always give a number."""
+    return _as_number(who, place, _call(who, place, function, *map(_own_copy, arguments)))
 
 
 def weighted_total(values: Mapping[str, float | None], weights: Mapping[str, float]) -> float | None:
@@ -41,57 +53,57 @@ def weighted_total(values: Mapping[str, float | None], weights: Mapping[str, flo
     return sum(terms) if terms else None
 
 
-def _call_for_one(name: str, function: Callable[..., Any], call: Call) -> Any:
-    try:
-        return function(call.text, call.context)
-    except (Exception, SystemExit) as error:
-        raise UserError(f"the reward {name} failed on {call}:\n  {describe_error(error)}") from None
+def _own_copy(argument: Any) -> Any:
+    """A function may change its row, however deep inside, without harm to any other call."""
+    return deepcopy(argument) if isinstance(argument, dict) else argument
 
 
-def _call_once(name: str, function: Callable[..., Any], calls: Sequence[Call]) -> Sequence[Any]:
+def _call(who: str, what: object, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        values = function(*_as_columns(calls))
-    except (Exception, SystemExit) as error:
-        failure = describe_error(error)
-    else:
-        values = values.tolist() if hasattr(values, "tolist") else values  # numpy's arrays and torch's tensors
-        if isinstance(values, list | tuple) and len(values) == len(calls):
-            return values
+        with timed_call(who, what):
+            return function(*arguments)
+    except BaseException as error:  # asyncio's CancelledError and sys.exit are no Exception
+        if is_ctrl_c(error):
+            raise
+        raise _Raised(who, what, describe_error(error)) from None
+
+
+def _call_once(who: str, function: Callable[..., Any], calls: Sequence[Call]) -> Sequence[Any]:
+    try:
+        values = _call_batched(who, function, calls)
+    except _Raised as failure:
+        raise _narrowed(who, function, calls, failure) from None
+    values = values.tolist() if hasattr(values, "tolist") else values  # numpy's arrays and torch's tensors
+    if not isinstance(values, list | tuple) or len(values) != len(calls):
         raise UserError(
-            f"the reward {name} is batched, so it must give a list with a value for each of its "
+            f"{who} is batched, so it must give a list with a value for each of its "
             f"{counted(len(calls), 'completion')}. It gave {values!r:.80}."
         )
-    suspects = _smallest_failing_part(function, calls, failure)
-    where = suspects[0] if len(suspects) == 1 else f"a batch of {len(suspects)}, of which the first is {suspects[0]}"
-    raise UserError(f"the reward {name} failed on {where}:\n  {failure}")
+    return values
 
 
-def _smallest_failing_part(function: Callable[..., Any], calls: Sequence[Call], failure: str) -> Sequence[Call]:
+def _call_batched(who: str, function: Callable[..., Any], calls: Sequence[Call]) -> Any:
+    what = calls[0] if len(calls) == 1 else f"a batch of {len(calls)}, of which the first is {calls[0]}"
+    return _call(who, what, function, [call.text for call in calls], [_own_copy(call.context) for call in calls])
+
+
+def _narrowed(who: str, function: Callable[..., Any], calls: Sequence[Call], failure: _Raised) -> _Raised:
     """Halves the batch for as long as one half fails in the same way. That costs two more batches at most."""
-    if len(calls) > 1:
-        middle = len(calls) // 2
-        for half in (calls[:middle], calls[middle:]):
-            try:
-                function(*_as_columns(half))
-            except (Exception, SystemExit) as error:
-                if describe_error(error) == failure:
-                    return _smallest_failing_part(function, half, failure)
-    return calls
+    middle = len(calls) // 2
+    for half in (calls[:middle], calls[middle:]) if middle else ():
+        try:
+            _call_batched(who, function, half)
+        except _Raised as of_half:
+            if of_half.cause == failure.cause:
+                return _narrowed(who, function, half, of_half)
+    return failure
 
 
-def _as_columns(calls: Sequence[Call]) -> tuple[list[str], list[Any]]:
-    return [call.text for call in calls], [call.context for call in calls]
-
-
-def _as_reward(name: str, value: Any, call: Call) -> float | None:
-    if value is None:
-        return None
+def _as_number(who: str, what: object, value: Any) -> float:
     number = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(number, list) and len(number) == 1:  # as a model with one label gives its logits
         (number,) = number
-    if not isinstance(number, Real) or not math.isfinite(number):
-        raise UserError(
-            f"the reward {name} gave {value!r:.80} for {call}. "
-            "It must give a finite number, or None where it does not apply."
-        )
-    return float(number)
+    if isinstance(number, Real) and abs(number) <= LARGEST:  # type: ignore[operator]
+        return float(number)
+    shown = f"an integer of {number.bit_length():,} bits" if isinstance(number, int) else f"{value!r:.80}"
+    raise UserError(f"{who} gave {shown} for {what}. It must give a finite number, from -{LARGEST:g} to {LARGEST:g}.")

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from common.errors import UserError
+from recipes.shared.rewards.calling import LARGEST
 from recipes.shared.rewards.user_functions import import_function
 
 WEIGHT = re.compile(r"(.+):([-+]?(?:\d{1,30}\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)")
@@ -13,12 +15,15 @@ FUNCTION = re.compile(r"(.+\.py|[\w.]+):([^\W\d]\w*)")
 def split_weight(entry: str) -> tuple[str, float]:
     """What the entry names, and its weight, which is 1 unless it is given."""
     found = WEIGHT.fullmatch(entry)
-    return (found[1], float(found[2])) if found else (entry, 1.0)
+    source, weight = (found[1], float(found[2])) if found else (entry, 1.0)
+    if abs(weight) > LARGEST:
+        raise UserError(f"the reward {entry}: a weight must be from -{LARGEST:g} to {LARGEST:g}.")
+    return source, weight
 
 
-def users_reward(source: str) -> tuple[str, Callable[..., Any]] | None:
+def users_reward(source: str, flag: str = "--reward") -> tuple[str, Callable[..., Any]] | None:
     """The name and the function, if `source` has the form file.py:function or module:function."""
     if not (found := FUNCTION.fullmatch(source)):
         return None
     module, name = found.groups()
-    return name, import_function("--reward", module, name, ("text", "row"))
+    return name, import_function(flag, module, name, ("text", "row"))

@@ -1,7 +1,7 @@
 """Models as rewards. A judge reads its weights only when it is first asked for a score."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -32,10 +32,10 @@ class Judge(Protocol):
 class RewardModel:
     """A judge that is loaded once, and asked once a step, however many of its outputs are rewards."""
 
-    def __init__(self, name: str, world: World) -> None:
+    def __init__(self, name: str, world: World, flag: str) -> None:
         """Every rank must call this."""
-        self.name = name
-        self.judge = _open_judge(find_folder_once(name, world, "--reward", takes_pickles=True), world)
+        self.name, self.flag = name, flag
+        self.judge = _open_judge(find_folder_once(name, world, flag, takes_pickles=True), world)
         self._last_asked: tuple[Sequence[str], Sequence[Prompt]] | None = None
         self._last_scores: list[Scores | None] = []
 
@@ -57,12 +57,45 @@ class ModelOutput:
         if self.output not in outputs:
             problem = f"has no output {output}" if output else "has several outputs"
             raise UserError(
-                f"--reward {model.name} {problem}. Name one of {', '.join(outputs[:30])}, "
+                f"{model.flag} {model.name} {problem}. Name one of {', '.join(outputs[:30])}, "
                 f"as in {model.name}#{outputs[-1]}.{suggestion(output, outputs)}"
             )
 
     def __call__(self, texts: Sequence[str], prompts: Sequence[Prompt]) -> list[float | None]:
         return [None if scores is None else scores[self.output] for scores in self.model.scores(texts, prompts)]
+
+
+class RewardModels:
+    """All the models that a run's rewards name."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self._by_name: dict[str, RewardModel] = {}  # by folder or hub id
+
+    def output(self, source: str, flag: str, choices: str, rules: Iterable[str] = ()) -> tuple[str, ModelOutput]:
+        """For FOLDER#OUTPUT: the reward's name in the logs, and its function. Every rank must call this.
+
+        `choices` and `rules` tell what else the flag takes, for the error if `source` names no model.
+        """
+        model, mark, output = source.partition("#")
+        if model.endswith(".py") or ".py:" in model:
+            raise UserError(f"{flag} {source}: name a function in the file, as in file.py:function[:weight].")
+        if "/" not in model and not (model and Path(model).is_dir()):
+            hint = suggestion(source, rules, likeness=0.6)
+            raise UserError(f"{flag} {source} is unknown.{hint} Give {choices}, each with an optional :weight.")
+        if model not in self._by_name:
+            self._by_name[model] = RewardModel(model, self.world, flag)
+        return f"{Path(model).name}{mark}{output}", ModelOutput(self._by_name[model], output)
+
+    def fingerprints(self) -> dict[str, str]:
+        return {f"reward model {name}": model.judge.fingerprint() for name, model in self._by_name.items()}
+
+    def weight_bytes(self) -> int:
+        return sum(model.judge.weight_bytes() for model in self._by_name.values())
+
+    def load(self) -> None:
+        for model in self._by_name.values():
+            model.judge.load()
 
 
 def _open_judge(folder: Path, world: World) -> Judge:

@@ -5,6 +5,7 @@ import inspect
 import runpy
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -12,8 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from common.data.script_files import PACKAGES, PROJECT, named_by_flags
+from common.distributed.progress import say
 from common.errors import UserError, suggestion
 from common.files import file_stamp
+from recipes.shared.rewards.watchdog import SECONDS_UNTIL_NAMED
 
 NOT_THE_USERS = [
     *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")),
@@ -63,16 +66,19 @@ def _import(flag: str, module: str) -> dict[str, Any]:
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
 
-    imported_before = set(sys.modules)
+    reminder = threading.Timer(SECONDS_UNTIL_NAMED, say, [f"{flag} is still importing {module}."])
+    reminder.start()
     try:
         namespace = _run_file(path, file_stamp(path)) if is_file else vars(importlib.import_module(module))
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # asyncio's CancelledError and sys.exit are no Exception
         raise UserError(f"{flag} cannot import {module}: {describe_error(error)}") from None
+    finally:
+        reminder.cancel()
 
     if namespace.get("__file__"):
-        own_file = Path(namespace["__file__"]).resolve()
-        named_by_flags.append(own_file)
-        named_by_flags.extend(_neighbours_among(set(sys.modules) - imported_before, own_file))
+        named_by_flags.append(Path(namespace["__file__"]).resolve())
     return namespace
 
 
@@ -80,18 +86,6 @@ def _import(flag: str, module: str) -> dict[str, Any]:
 def _run_file(path: Path, stamp: tuple[Any, ...]) -> dict[str, Any]:
     """Once, however many of its functions are named, since the file may load a model."""
     return runpy.run_path(str(path))
-
-
-def _neighbours_among(modules: set[str], own_file: Path) -> list[Path]:
-    """The files of the user's modules that lie beside `own_file`, or in a folder beside it."""
-    neighbours = []
-    for name in sorted(modules):
-        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")  # asking a lazy module would import it
-        if isinstance(file, str) and file.endswith(".py"):
-            path = Path(file).resolve()
-            if path.is_relative_to(own_file.parent) and _is_the_users(path):
-                neighbours.append(path)
-    return neighbours
 
 
 def _is_the_users(path: Path) -> bool:

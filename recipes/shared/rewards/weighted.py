@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.data.faults import postponing_failure, raise_postponed_failure
 from common.distributed.world import World
-from common.errors import UserError, suggestion
+from common.errors import UserError
 from recipes.shared.messages import Message
 from recipes.shared.rewards.built_in import COMPARING_WITH_THE_SOLUTION, tagged_format
 from recipes.shared.rewards.calling import Call, call_reward, weighted_total
 from recipes.shared.rewards.entries import split_weight, users_reward
-from recipes.shared.rewards.judges import ModelOutput, RewardModel
+from recipes.shared.rewards.judges import ModelOutput, RewardModels
+from recipes.shared.rewards.watchdog import watching_rewards
 
 CHOICES = "exact, number, choice, format, iou, file.py:function, module:function, or a reward model's folder or hub id"
 
@@ -39,7 +38,7 @@ class Rewards:
         self.world = world
         self.weights: dict[str, float] = {}  # by name
         self._functions: dict[str, Callable[..., Any]] = {}
-        self._models: dict[str, RewardModel] = {}  # by folder or hub id
+        self._models = RewardModels(world)
         self._built_in: dict[str, Callable[..., Any]] = dict(COMPARING_WITH_THE_SOLUTION)
         self._built_in["format"] = partial(tagged_format, opens_thinking=opens_thinking)
         for entry in entries:
@@ -53,30 +52,29 @@ class Rewards:
 
     def fingerprints(self) -> dict[str, str]:
         """Of the reward models, so that a resume with another judge is refused."""
-        return {f"reward model {name}": model.judge.fingerprint() for name, model in self._models.items()}
+        return self._models.fingerprints()
 
     def model_bytes(self) -> int:
         """What the reward models will take on each device, once the first completions are scored."""
-        return sum(model.judge.weight_bytes() for model in self._models.values())
+        return self._models.weight_bytes()
 
     def score(self, attempts: Sequence[Attempt]) -> list[dict[str, float | None]]:
         """Each attempt's unweighted rewards, by name. Every rank must call this, between steps.
 
-        If a reward fails on one rank, all ranks stop here together, so the steps so far get a checkpoint.
+        If a reward fails or hangs on one rank, all ranks stop here together, so the steps so far get a checkpoint.
         """
         values: list[dict[str, float | None]] = [{} for _ in attempts]
-        with postponing_failure():
-            for model in self._models.values():
-                model.judge.load()
+        with watching_rewards(self.world):
+            self._models.load()
             for name, function in self._functions.items():
                 calls = []
                 for attempt in attempts:
-                    # A function gets a copy of the row, so that taking a key out of it harms no other call.
-                    context = attempt.messages if isinstance(function, ModelOutput) else dict(attempt.row)
+                    context = attempt.messages if isinstance(function, ModelOutput) else attempt.row
+                    if function is self._built_in.get(name):  # spares it copying a large row
+                        context = {"solution": attempt.row.get("solution")}
                     calls.append(Call(attempt.text, context, attempt.place, attempt.number))
                 for by_name, value in zip(values, call_reward(name, function, calls), strict=True):
                     by_name[name] = value
-        raise_postponed_failure(self.world)
         return values
 
     def total(self, values: Mapping[str, float | None]) -> float | None:
@@ -87,14 +85,4 @@ class Rewards:
         """The reward's name in the logs, and its function."""
         if source in self._built_in:
             return source, self._built_in[source]
-        if named_function := users_reward(source):
-            return named_function
-        model, mark, output = source.partition("#")
-        if model.endswith(".py") or ".py:" in model:
-            raise UserError(f"--reward {source}: name a function in the file, as in file.py:function[:weight].")
-        if "/" not in model and not (model and Path(model).is_dir()):
-            hint = suggestion(source, self._built_in, likeness=0.6)
-            raise UserError(f"--reward {source} is unknown.{hint} Give {CHOICES}, each with an optional :weight.")
-        if model not in self._models:
-            self._models[model] = RewardModel(model, self.world)
-        return f"{Path(model).name}{mark}{output}", ModelOutput(self._models[model], output)
+        return users_reward(source) or self._models.output(source, "--reward", CHOICES, self._built_in)
