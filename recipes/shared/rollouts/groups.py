@@ -67,7 +67,7 @@ class GroupLog:
         lines.sort(key=lambda line: (line["source"], line["row"]))  # stable, so a row's repeats stay in order
         if self.world.is_main:
             with postponing_failure(OSError):
-                write_when_possible(append_json_lines, self.path, lines, flush=True)  # a resumed run counts on these lines
+                write_when_possible(append_json_lines, self.path, lines, flush=True)  # a resume counts on them
         if not lines:
             return {}
 
