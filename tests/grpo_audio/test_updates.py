@@ -168,7 +168,7 @@ def test_a_failing_reward_is_named_and_costs_no_step(tmp_path):
     (tmp_path / "mine.py").write_text((tmp_path / "mine.py").read_text() + "# mended\n")
     output = train(tmp_path / "run", *flags).output
     assert "Resuming after step 2" in output and "mine.py, helper.py changed" in output
-    assert (tmp_path / "run/source/until-step-2/helper.py").read_text() == "DIVISOR = 0\n"
+    assert not list((tmp_path / "run").rglob("helper.py"))
 
 
 @pytest.mark.parametrize(("scale", "divisor"), [("group", 2**0.5 + 1e-4), ("batch", 4 + 1e-4), ("none", 1)])
