@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,20 @@ class Vocabulary:
         self.stop_ids = {self.eos, *(stops if isinstance(stops, list) else [stops])} - {None}
         special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self._admitted: dict[str, int] = {}
+        self._admitted_pattern = re.compile("(?!)")
+
+    def admit_added_tokens(self, structure: str, check: Callable[[str, int], None]) -> None:
+        """From now on, `fill` keeps as text only the tokens that `structure` spells, and the start and end tokens.
+
+        `check` gets each other added token that a user's text holds, with its id, and may refuse it.
+        """
+        named = {*self.stop_ids, self.bos, self.tokenizer.pad_token_id, self.tokenizer.unk_token_id}
+        added = self.tokenizer.get_added_vocab().items()
+        self._admitted = {token: id_ for token, id_ in added if id_ not in named and token not in structure}
+        longest_first = sorted(self._admitted, key=len, reverse=True)
+        self._admitted_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._check_admitted = check
 
     def id_of(self, token: str, origin: str = "a setting", remedy: str = "Add it to the special tokens.") -> int:
         if (id_ := self._backend.token_to_id(token)) is None:
@@ -57,7 +71,13 @@ class Vocabulary:
 
     def fill(self, parts: Iterable[str]) -> list[int]:
         """Template, user's text, template, ...: in the user's text, a special token's spelling stays text."""
-        parts = [as_text(text, "the text") if number % 2 else text for number, text in enumerate(parts)]
+        given, parts = parts, []
+        for number, text in enumerate(given):
+            # An admitted token becomes a piece of the template, between two of the user's text.
+            pieces = self._admitted_pattern.split(as_text(text, "the text")) if number % 2 else [text]
+            for token in pieces[1::2]:
+                self._check_admitted(token, self._admitted[token])
+            parts += pieces
         if not any(self._special.search(text) for text in parts[1::2]):
             return self.encode("".join(parts))
         ids = []

@@ -17,7 +17,7 @@ from recipes.shared.media_paths import MediaFile
 RATE = 16000  # what the model takes, in Hz
 RATES = range(1000, 10**6 + 1)  # what a file may have
 LONGEST_DECODED_SECONDS = 60  # well past what the model takes; the rest is not read
-DEAD_CHANNEL_DECIBELS = 40  # a first channel that is this far below another holds only hiss
+DEAD_CHANNEL_DECIBELS = 40  # a channel that is this far below another holds only hiss
 
 
 class Samples(NamedTuple):
@@ -36,18 +36,21 @@ def stated_length(audio: Audio) -> int | None:
         return math.ceil(stream.duration * stream.time_base * RATE) if stream.duration else None
 
 
-def read_audio(audio: Audio) -> np.ndarray:
+def read_audio(audio: Audio, original: bool = False) -> np.ndarray:
     """Returns the channel of `read_channel` at 16 kHz: (samples,), in float32."""
-    values, rate = read_channel(audio)
+    values, rate = read_channel(audio, original=original)
     if rate == RATE or not len(values):
         return values
     return _resample(values, rate)
 
 
-def read_channel(audio: Audio, longest_seconds: float = LONGEST_DECODED_SECONDS) -> Samples:
-    """The first channel, or the loudest if the first is dead, at the file's own rate. Decoding stops past the limit."""
+def read_channel(audio: Audio, longest_seconds: float = LONGEST_DECODED_SECONDS, original: bool = False) -> Samples:
+    """The channels mixed into one, at the file's own rate. Decoding stops past the limit.
+
+    `original` is --original-media: only the first channel is heard, or the loudest if the first is dead.
+    """
     channels, rate = _all_channels(audio, longest_seconds)
-    values = np.ascontiguousarray(channels[_channel_to_hear(channels)])
+    values = np.ascontiguousarray(channels[_channel_to_hear(channels)] if original else _mixed(channels))
     if not np.isfinite(values).all():
         raise MediaError(f"{_name(audio)} holds samples that are not finite.")
     return Samples(values, rate)
@@ -56,6 +59,17 @@ def read_channel(audio: Audio, longest_seconds: float = LONGEST_DECODED_SECONDS)
 def has_dead_first_channel(audio: Audio) -> bool:
     channels, _ = _all_channels(audio)
     return _channel_to_hear(channels) != 0
+
+
+def _mixed(channels: np.ndarray) -> np.ndarray:
+    """The mean of the channels that are not dead, so that a voice on one side keeps its level."""
+    if len(channels) == 1 or not channels.size or not np.isfinite(channels).all():
+        return channels.sum(0)
+    powers = np.array([channel.var(dtype=np.float64) for channel in channels])
+    live = channels[powers >= powers.max() * 10 ** (-DEAD_CHANNEL_DECIBELS / 10)]
+    # A miswired cable inverts one side, and the two would then cancel.
+    has_cancelled = live.sum(0).var(dtype=np.float64) < powers.max() / 4
+    return channels[powers.argmax()] if has_cancelled else live.mean(0)
 
 
 def _channel_to_hear(channels: np.ndarray) -> int:

@@ -70,10 +70,12 @@ def write_records(path, records):
     return path
 
 
-def load(folder=MODEL, dtype=torch.float32):
-    """A whole model on the CPU, and its chat format."""
+def load(folder=MODEL, dtype=torch.float32, original=False):
+    """A whole model on the CPU, and its chat format. The reference numbers need the `original`'s media."""
     source = ModelFolder(folder)
     model, chat = build_model(source, folder)
+    if original:
+        chat.use_original_media()
     layout = match_layout(model, source, model.stored_as)
     set_storage_dtypes(model.requires_grad_(False), dtype)
     allocate(model, torch.device("cpu"))

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.every_version
 
 TOLERANCE = EXPECTED["tolerance"]
 GROUP_NAMES = {"attention.dense": "dense", "mlp.gate": "gate"}
-THREE_STEPS = ("--train-iters", 3, "--val-path", REFERENCE / "data.json")
+THREE_STEPS = ("--original-media", "--train-iters", 3, "--val-path", REFERENCE / "data.json")
 
 
 def assert_first_step(run, case):
@@ -50,7 +50,8 @@ def test_three_steps_on_any_layout(tmp_path, processes, micro_batch, recompute):
 )
 def test_last_turn_only(tmp_path, processes, more):
     # At a rate of 0, validation sees the weights that the step saw.
-    train(tmp_path, "--last-turn-only", "--lr", 0, "--val-path", REFERENCE / "data.json", *more, processes=processes)
+    more = ["--original-media", "--val-path", REFERENCE / "data.json", *more]
+    train(tmp_path, "--last-turn-only", "--lr", 0, *more, processes=processes)
     assert_first_step(tmp_path, "corrected_last_turn_only")
     expected = EXPECTED["corrected_last_turn_only"]["mean_loss"]
     assert metrics(tmp_path, "val_loss")[0]["val_loss"] == approx(expected, rel=TOLERANCE["loss_rtol"])
@@ -65,7 +66,7 @@ def test_under_torchrun_with_workers_and_the_originals_flags(tmp_path):
 
 
 def test_bf16_loss(tmp_path):
-    train(tmp_path, "--precision", "bf16", processes=2)
+    train(tmp_path, "--original-media", "--precision", "bf16", processes=2)
     loss = metrics(tmp_path)[0]["loss"]
     assert loss == approx(EXPECTED["corrected"]["mean_loss"], rel=0.02)
     assert loss != approx(EXPECTED["corrected"]["mean_loss"], rel=1e-6)
@@ -83,7 +84,7 @@ def test_ids_labels_and_grids(case):
 
 
 def test_intermediates():
-    model, chat = load()
+    model, chat = load(original=True)
     expected = load_file(REFERENCE / "expected.safetensors")
     actual = {}
     for record, about in zip(RECORDS, EXPECTED["corrected"]["samples"], strict=True):
@@ -100,7 +101,7 @@ def test_intermediates():
 
 
 def test_the_model_alone_on_the_originals_faulty_labels():
-    model, chat = load()
+    model, chat = load(original=True)
     model.model.requires_grad_(True)
     expected = EXPECTED["as_original"]
     samples = [

@@ -30,9 +30,11 @@ def write_hearing_model(folder):
     return folder
 
 
-def load(folder):
+def load(folder, original=False):
     source = ModelFolder(folder)
     model, chat = build_model(source, folder)
+    if original:
+        chat.use_original_media()
     model = model.with_audio().requires_grad_(False)
     load_unsharded(model, source, model.stored_as, torch.device("cpu"), torch.float32)
     return model, chat

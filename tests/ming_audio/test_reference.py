@@ -28,7 +28,7 @@ def assert_close(actual, name, tolerance):
 )
 def test_the_first_step(hearing_model, tmp_path, processes, more):
     """On three ranks, some lack a clip, some a sound, and two have no sample at all in the second pass."""
-    train(tmp_path / "run", *more, load=hearing_model, processes=processes)
+    train(tmp_path / "run", "--original-media", *more, load=hearing_model, processes=processes)
     (row,) = metrics(tmp_path / "run")
     assert row["targets"] == WHOLE["num_supervised"]
     assert row["loss"] == approx(WHOLE["mean_loss"], rel=TOLERANCE["loss_rtol"])
@@ -41,7 +41,7 @@ def test_the_first_step(hearing_model, tmp_path, processes, more):
 
 
 def test_ids_positions_routers_and_losses(hearing_model):
-    model, chat = load(hearing_model)
+    model, chat = load(hearing_model, original=True)
     for record, expected in zip(RECORDS, WHOLE["samples"], strict=True):
         sample = encode(chat, record)
         assert sample.ids == expected["input_ids"]
@@ -55,8 +55,8 @@ def test_ids_positions_routers_and_losses(hearing_model):
 
 
 def test_sounds_packed_together_are_encoded_as_if_alone(hearing_model):
-    model, chat = load(hearing_model)
-    values, rate = read_channel(REFERENCE / "b.wav")
+    model, chat = load(hearing_model, original=True)
+    values, rate = read_channel(REFERENCE / "b.wav", original=True)
     assert_close(resample(torch.from_numpy(values), rate), "b.waveform_16k", "waveform")
 
     plans = [chat.plan_sound(REFERENCE / case["file"]) for case in EXPECTED["audio"]]

@@ -1,5 +1,6 @@
 """Reading chosen frames of a video through PyAV, decoding no more than they need."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from recipes.shared.media_containers import open_container
 from recipes.shared.media_paths import MediaFile, size_of
 from recipes.shared.video.colours import HLG, PQ, on_white, tone_map
 from recipes.shared.video.mp4_file import stated_seconds
+from recipes.shared.video.stated_end import stated_end
 from recipes.shared.video.timing import MOST_ERROR_OF_LAST_DURATION, steady_clip
 from recipes.shared.video.webp_file import decode_animation, is_webp, read_animation
 
@@ -53,9 +55,10 @@ class Video(NamedTuple):
         return self.frames / self.rate
 
 
-def probe(path: MediaFile) -> Video:
+def probe(path: MediaFile, original: bool = False) -> Video:
+    """`original` is --original-media: a last frame is not held where only the container's length says so."""
     with _naming_faults(path):
-        video = _probe_webp(path) if is_webp(path) else _probe_packets(path)
+        video = _probe_webp(path) if is_webp(path) else _probe_packets(path, original)
         if not 0 < video.height * video.width <= MOST_PIXELS:
             raise ValueError(f"its frames are {video.width} x {video.height}, and the limit is {MOST_PIXELS:,} pixels")
         return video
@@ -70,16 +73,17 @@ def _probe_webp(path: MediaFile) -> Video:
     return Video(path, frames, rate, height, width, list(times), [], starts, is_webp=True)
 
 
-def _probe_packets(path: MediaFile) -> Video:
+def _probe_packets(path: MediaFile, original: bool) -> Video:
     with _opened(path) as (container, stream):
         kind = container.format.name
         times: list[int | None] = []
         keyframes = []
         spans = []  # the time and the duration of each frame that is shown
-        end = 0.0  # of the last packet of any stream, in seconds
+        start, end = math.inf, 0.0  # of the first and the last packet of any stream, in seconds
         for packet in container.demux():
             if not packet.size:
                 continue
+            start = min(start, float((packet.dts or 0) * (packet.time_base or 0)))
             end_in_ticks = (packet.pts or 0) + (packet.duration or 0)
             end = max(end, float(end_in_ticks * (packet.time_base or 0)))
             if packet.stream.index != stream.index:
@@ -111,7 +115,13 @@ def _probe_packets(path: MediaFile) -> Video:
                 rate = measured
         if len(shown) != count or stream.codec_context.name in DRAWN_OVER_EACH_OTHER or "avi" in kind:
             keyframes = []  # times cannot be trusted to find a frame
-        steady = steady_clip(*_timeline(path, spans, kind, stream), stream.time_base)
+        timeline, last_end = _timeline(path, spans, kind, stream)
+        if timeline and not original:
+            last_duration = last_end - timeline[-1]
+            packets_end = float((max(spans)[0] + last_duration) * stream.time_base)
+            held = max(0, stated_end(path, container, stream, start, packets_end) - packets_end)
+            last_end += round(held / stream.time_base)
+        steady = steady_clip(timeline, last_end, stream.time_base)
         frames, rate, starts = steady or (count, rate, [])
         codec = stream.codec_context
         video = Video(path, frames, rate, codec.height, codec.width, times, keyframes, starts)
@@ -294,7 +304,7 @@ def _packets(container: Any, stream: Any) -> Iterator[Any]:
 
 @contextmanager
 def _opened(path: MediaFile) -> Iterator[tuple[Any, Any]]:
-    with path.open("rb") as file, open_container(file) as container:
+    with path.open("rb") as file, open_container(file, flv_full_metadata="1") as container:
         if (stream := container.streams.best("video")) is None or stream.codec_context is None:
             raise ValueError("it has no video stream that FFmpeg knows")
         yield container, stream

@@ -1,6 +1,7 @@
 """From a conversation to tokens and targets. Each model family supplies its template and media."""
 
 import re
+import sys
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from common.distributed.context_parallel import ContextSplit
 from common.errors import MediaError, UserError
+from recipes.shared.added_tokens import past_the_table
+from recipes.shared.context_length import too_long
 from recipes.shared.grounding import has_boxes_in_json
 from recipes.shared.images import read_header
 from recipes.shared.media_paths import PictureFile
@@ -50,17 +53,23 @@ class Answer(NamedTuple):
 
 class ChatFormat(PictureFormat, ClipFormat, SoundFormat):
     context_split: ContextSplit | None = None  # if set, each batch also gets this rank's share of its pictures
+    context_length = table_rows = sys.maxsize  # the model's positions, and the tokens that it has embeddings for
+    original_media = False
 
-    def __init__(self, tokenizer: Tokenizer, named_tokens: Sequence[str] = ()) -> None:
-        """`named_tokens` are the start, end and padding tokens."""
+    def __init__(self, tokenizer: Tokenizer, named_tokens: Sequence[str] = (), marks: Sequence[str] = ()) -> None:
+        """`named_tokens` are the start, end and padding tokens. `marks` are any others that give structure."""
         tokenizer.no_padding()
         tokenizer.no_truncation()
         self.tokenizer = tokenizer
-        self.rules = TemplateRules(self.render, tokenizer, named_tokens)
+        self.rules = TemplateRules(self.render, tokenizer, named_tokens, marks)
         self._picture_tokens = lru_cache(maxsize=4096)(self._count_picture_tokens)
 
     @abstractmethod
     def render(self, messages: list[Message], add_generation_prompt: bool, tools: Sequence[Any] = ()) -> str: ...
+
+    def use_original_media(self) -> None:
+        """Apply --original-media."""
+        self.original_media = True
 
     def positions(self, samples: Sequence[Sequence[int]], images: TowerInputs | None) -> Tensor:
         """Rotary positions of packed samples: (axes, tokens)."""
@@ -149,6 +158,8 @@ class ChatFormat(PictureFormat, ClipFormat, SoundFormat):
         if not any(whole.is_target):
             raise PromptTooLong(f"its question takes {len(whole.ids):,} tokens, and does not fit in {max_length:,}.")
         length = whole.is_target.index(True)
+        if max_length is None and length >= self.context_length:
+            raise too_long("its question takes", length, self.context_length)
         return replace(whole, ids=whole.ids[:length], is_target=whole.is_target[:length])
 
     def answer_ids(self, conversation: Conversation, most_pixels: int | None = None) -> list[int]:
@@ -203,7 +214,8 @@ class ChatFormat(PictureFormat, ClipFormat, SoundFormat):
 
     def _plan_medium(self, medium: Medium, clip_budget: int | None) -> PictureFile | ClipPlan | SoundPlan:
         if isinstance(medium, Clip):
-            plan = self.plan_clip(probe(medium.path), medium.options, clip_budget or MOST_TOKENS_OF_A_CLIP)
+            video = probe(medium.path, self.original_media)
+            plan = self.plan_clip(video, medium.options, clip_budget or MOST_TOKENS_OF_A_CLIP)
             if plan.is_shrunk and not clip_budget:
                 raise UserError(
                     f"{medium.path} would take over {MOST_TOKENS_OF_A_CLIP:,} tokens. "
@@ -293,6 +305,8 @@ class ChatFormat(PictureFormat, ClipFormat, SoundFormat):
         for piece in text.split(CUT):
             # Unlike `encode`, this does not work out each token's offsets, which takes a third of the time.
             ids += self.tokenizer.encode_batch_fast([piece], add_special_tokens=False)[0].ids
+        if (highest := max(ids, default=0)) >= self.table_rows:
+            raise past_the_table(self.tokenizer.id_to_token(highest), highest, self.table_rows)
         return ids
 
 

@@ -1,4 +1,4 @@
-"""--min-pixels, --max-pixels, --fps and --max-frames: applying them, and writing them into the export's processor."""
+"""Applying the flags that change a chat format, and writing those for pixels and frames into the export's processor."""
 
 import shutil
 import tempfile
@@ -13,10 +13,15 @@ from common.files import write_json
 from common.pretrained.model_folder import processor_files
 from recipes.shared.vlm.chat import ChatFormat
 from recipes.shared.vlm.clips import Sampling
+from recipes.shared.vlm.template_rules import TemplateRules
 
 
 def apply_pixel_flags(chat: ChatFormat, flags: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the processor's settings that now differ from its files. A copied script may lack these flags."""
+    if flags.get("original_media"):
+        chat.use_original_media()
+    if flags.get("former_token_rules"):
+        chat.rules = TemplateRules(chat.render, chat.tokenizer, chat.rules.named_tokens, guesses_by_name=True)
     least, most = flags.get("min_pixels"), flags.get("max_pixels")
     fps, max_frames = flags.get("fps") or chat.sampling.fps, flags.get("max_frames") or chat.sampling.max_frames
     chat.sampling = Sampling(fps, max_frames, least, most)

@@ -15,6 +15,7 @@ from recipes.shared.media_paths import media_folders
 from recipes.shared.messages import media_in
 from recipes.shared.record_forms import take_turns, without_nulls
 from recipes.shared.record_turns import CALL, ROLES
+from recipes.shared.stray_media import refuse_stray_media
 from recipes.shared.vlm.chat import ChatFormat
 from recipes.shared.vlm.conversation import Conversation
 
@@ -79,7 +80,7 @@ class Questions:
         self.records = Sources(path, world, columns=cfg.columns, cache_dir=cfg.cache_dir)
         self.chat, self.data_dir, self.system, self.max_length = chat, cfg.data_dir, system, max_length
         self.tally = Tally()
-        self.identity = [self.records.fingerprint, chat_identity, system, max_length]
+        self.identity = [self.records.fingerprint, chat_identity, chat.original_media, system, max_length]
         key, count = ["questions", self.identity, code_fingerprint(__file__)], len(self.records)
         rows, problems = scan(self.records, count, self._check, key, cfg, world, self._media_of, tally=self.tally)
         unreadable = {record: row["error"] for record, row in enumerate(rows) if row and "error" in row}
@@ -98,6 +99,10 @@ class Questions:
 
     def _check(self, record: int) -> dict[str, Any]:
         question = self[record]
+        if question.unused_keys and not self.chat.original_media:
+            shown = [medium.path for medium in media_in(question.conversation.messages)]
+            folders = media_folders(self.records.file_of(record), self.data_dir)
+            refuse_stray_media(self.records.value(record), question.unused_keys, shown, folders)
         self.tally.add_unused_keys(dict.fromkeys(question.unused_keys, True), used=())
         try:
             self.chat.encode_prompt(question.conversation, self.max_length)

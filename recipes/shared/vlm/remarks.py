@@ -1,5 +1,8 @@
 """What the scan counts in the conversations, so that the user is told how they were read."""
 
+from collections.abc import Iterable
+from itertools import compress
+
 from common.data.tally import Tally
 from common.errors import counted
 from recipes.shared.conversation_records import ParsedRecord
@@ -19,6 +22,7 @@ TOOLS_OR_REASONING = "record: tools, calls and reasoning go to the chat template
 GROUNDING = "record: `objects` fills in the boxes."
 SPECIAL_TOKENS = "sample: special tokens in the text, such as those around a box, are encoded as tokens."
 EMPTY_ANSWER = "pair: one answer is empty, and so is only the end of the turn."
+READ_TOKEN, WRITTEN_TOKEN = "read token ", "written token "  # before an added token's id; these are never said
 
 ALWAYS_SAID = (EMPTY_ANSWER, SPLIT, SHRUNK, SHRUNK_CLIP, PADDED, ALPHA_DROPPED)
 SINCE_FIRST_RELEASE = (SHRUNK, ON_WHITE, CONTEXT_ONLY, TOOLS_OR_REASONING, GROUNDING, SPECIAL_TOKENS)
@@ -40,6 +44,7 @@ def count_record(tally: Tally, record: ParsedRecord) -> None:
 def count_sample(tally: Tally, sample: Sample, chat: ChatFormat) -> None:
     if not chat.rules.special_ids_in_text.isdisjoint(sample.ids):
         tally[SPECIAL_TOKENS] += 1
+    count_added_tokens(tally, sample.ids, compress(sample.ids, sample.is_target), chat)
     for clip in sample.clips:
         tally[SHRUNK_CLIP] += clip.is_shrunk
     for height, width, has_alpha in sample.headers:
@@ -51,6 +56,13 @@ def count_sample(tally: Tally, sample: Sample, chat: ChatFormat) -> None:
             tally[PADDED] += 1
         if has_alpha and chat.on_white:
             tally[ON_WHITE] += 1
+
+
+def count_added_tokens(tally: Tally, ids: Iterable[int], targets: Iterable[int], chat: ChatFormat) -> None:
+    added = chat.rules.added_ids.intersection(ids)
+    # A model that works has learnt to read its template's own tokens, whatever their rows look like.
+    tally.update(f"{READ_TOKEN}{id_}" for id_ in added - chat.rules.structural_ids)
+    tally.update(f"{WRITTEN_TOKEN}{id_}" for id_ in added.intersection(targets))
 
 
 def describe(tally: Tally) -> list[str]:

@@ -17,7 +17,7 @@ Message = dict[str, Any]  # as chat templates take it: a role, and content as te
 # A Unicode non-character. Text is tokenised in pieces, cut here, so that the spelling of a token that gives a
 # conversation its structure stays text when a user wrote it.
 CUT = "\ufdd0"
-# Special tokens that give structure, although a conversation about a picture does not show them.
+# Under --former-token-rules, any special token with such a name counts as giving structure.
 MEDIA_AND_LIMITS = re.compile(
     r"image|img|video|audio|vision|frame|row_\d+_col|of_?(text|turn)|^</?s>$|\b(bos|eos|pad|unk)\b", re.IGNORECASE
 )
@@ -29,10 +29,21 @@ ADVICE = "Give --processor-path a template that has it, or leave it out of the r
 
 
 class TemplateRules:
-    """`named_tokens` are the tokenizer's start, end and padding tokens."""
+    """`named_tokens` are the tokenizer's start, end and padding tokens.
 
-    def __init__(self, render: Callable[..., str], tokenizer: Tokenizer, named_tokens: Sequence[str]) -> None:
+    `marks` give structure too, although the template need not write them: those of media, and further end tokens.
+    """
+
+    def __init__(
+        self,
+        render: Callable[..., str],
+        tokenizer: Tokenizer,
+        named_tokens: Sequence[str],
+        marks: Sequence[str] = (),
+        guesses_by_name: bool = False,
+    ) -> None:
         self.render, self.tokenizer, self.named_tokens = render, tokenizer, named_tokens
+        self.marks, self.guesses_by_name = marks, guesses_by_name
         self._takes_parts = cache(self._probe_parts)
         self._shows = cache(self._probe_feature)
 
@@ -76,16 +87,24 @@ class TemplateRules:
         for token in self.tokenizer.get_added_tokens_decoder().values():
             text = token.content
             is_written = text in written and text[:1] in "<[" and not REASONING.search(text)
-            if is_written or text in self.named_tokens or (token.special and MEDIA_AND_LIMITS.search(text)):
+            is_mark = token.special and MEDIA_AND_LIMITS.search(text) if self.guesses_by_name else text in self.marks
+            if is_written or is_mark or text in self.named_tokens:
                 tokens.append(text)
         return tokens
+
+    @cached_property
+    def structural_ids(self) -> frozenset[int]:
+        return frozenset(map(self.tokenizer.token_to_id, self.structural_tokens))
+
+    @cached_property
+    def added_ids(self) -> frozenset[int]:
+        return frozenset(self.tokenizer.get_added_tokens_decoder())
 
     @cached_property
     def special_ids_in_text(self) -> frozenset[int]:
         """Those of the special tokens that a user's text may hold, such as the marks around a box."""
         added = self.tokenizer.get_added_tokens_decoder()
-        special = {token.content: id_ for id_, token in added.items() if token.special}
-        return frozenset(special[text] for text in special.keys() - self.structural_tokens)
+        return frozenset(id_ for id_, token in added.items() if token.special) - self.structural_ids
 
     @cached_property
     def _structural_start(self) -> re.Pattern[str]:

@@ -2,7 +2,8 @@
 
 from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
@@ -11,6 +12,7 @@ from common.distributed.sharding import parameters_on_meta
 from common.errors import UserError
 from common.files import digest, file_fingerprint
 from common.pretrained.model_folder import ModelFolder, processor_files
+from recipes.shared.context_length import context_length
 from recipes.shared.vlm.chat import ChatFormat
 from recipes.shared.vlm.model import VisionLanguageModel
 
@@ -55,17 +57,28 @@ def build_model(source: ModelFolder, processor: Path) -> tuple[VisionLanguageMod
             from recipes.shared.vlm.families.ming_config import read_config
 
             config = read_config(source)
-            return Ming(config), MingChat(processor, config)
-
-        family = STOCK_FAMILIES[model_type]
-        if model_type not in CONFIG_MAPPING_NAMES:
-            raise UserError(
-                f"{source.path} holds a model of type {model_type!r}, which transformers {transformers.__version__} "
-                f'lacks. Run: pip install "transformers>={family.transformers_version}"'
+            model, chat, sizes = (
+                Ming(config),
+                MingChat(processor, config),
+                SimpleNamespace(**source.config["llm_config"]),
             )
-        module = import_module(f"{__name__}.{family.module}")
-        model = getattr(module, family.model)(source)
-        return model, getattr(module, family.chat)(processor, model.stock_config)
+        else:
+            model, chat, sizes = _build_stock_model(source, processor, model_type)
+    chat.context_length, chat.table_rows = context_length(sizes), len(model.parts.head.weight)
+    return model, chat
+
+
+def _build_stock_model(source: ModelFolder, processor: Path, model_type: str) -> tuple[Any, Any, Any]:
+    """The model, its chat format and its decoder's config."""
+    family = STOCK_FAMILIES[model_type]
+    if model_type not in CONFIG_MAPPING_NAMES:
+        raise UserError(
+            f"{source.path} holds a model of type {model_type!r}, which transformers {transformers.__version__} "
+            f'lacks. Run: pip install "transformers>={family.transformers_version}"'
+        )
+    module = import_module(f"{__name__}.{family.module}")
+    model = getattr(module, family.model)(source)
+    return model, getattr(module, family.chat)(processor, model.stock_config), model.decoder.config
 
 
 def processor_fingerprint(folder: Path) -> str:

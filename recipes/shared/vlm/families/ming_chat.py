@@ -33,10 +33,9 @@ PROCESSOR_REMEDY = f"For Ming-Lite-Omni v1.5, give --processor-path a checkout o
 
 class MingChat(MingClips, MingSounds, ChatFormat):
     image_mark = "<image>"
-    upright = on_white = False  # as upstream
 
     def __init__(self, folder: Path, config: MingConfig) -> None:
-        super().__init__(_read_tokenizer(folder, config), CONTROL_TOKENS)
+        super().__init__(_read_tokenizer(folder, config), CONTROL_TOKENS, VIDEO_TOKENS + AUDIO_TOKENS)
         self.config = config
         self.image_token_id = config.decoder.image_patch_token
         if self._has(VIDEO_TOKENS):
@@ -55,6 +54,11 @@ class MingChat(MingClips, MingSounds, ChatFormat):
         except (KeyError, TypeError, ValueError):
             wanted = "min_pixels, max_pixels, image_mean and image_std"
             raise UserError(f"{folder / 'preprocessor_config.json'} needs numbers for {wanted}.") from None
+
+    def use_original_media(self) -> None:
+        """Upstream ignores a camera's recorded rotation, and drops the alpha channel."""
+        super().use_original_media()
+        self.upright = self.on_white = False
 
     def render(self, messages: list[Message], add_generation_prompt: bool, tools: Sequence[Any] = ()) -> str:
         """Ming's template has no tools and no reasoning."""

@@ -80,6 +80,7 @@ def convolution_windows(lengths: list[int], kernel: int, stride: int) -> tuple[T
 
 class MingSounds(SoundFormat):
     config: MingConfig
+    original_media: bool
 
     @property
     def audio_sizes(self) -> AudioConfig:
@@ -123,7 +124,7 @@ class MingSounds(SoundFormat):
     def _read(self, path: MediaFile) -> Samples:
         most_frames = 2 * self.audio_sizes.n_ctx
         most_seconds = most_frames * HOP / RATE
-        sound = read_channel(path, longest_seconds=most_seconds + 1)
+        sound = read_channel(path, longest_seconds=most_seconds + 1, original=self.original_media)
         samples = math.ceil(len(sound.values) * RATE / sound.rate)
         if samples <= WINDOW // 2:
             raise MediaError(f"{path} is too short: a sound needs over {1000 * WINDOW / 2 / RATE} ms.")

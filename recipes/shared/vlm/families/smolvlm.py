@@ -1,6 +1,7 @@
 """SmolVLM2, whose tower sees a picture as square tiles of one size."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from recipes.shared.vlm.families.smolvlm_video import SmolVLMClips
 from recipes.shared.vlm.families.stock import StockModel
 from recipes.shared.vlm.families.stock_chat import StockChat
 from recipes.shared.vlm.model import Shape
+
+TILE_MARK = re.compile(r"<row_\d+_col_\d+>")
 
 
 class SmolVLM(StockModel):
@@ -49,6 +52,9 @@ class SmolVLMChat(SmolVLMClips, StockChat):
             raise UserError(f"{folder}: the processor's `size` must be a multiple of its `max_image_size`.")
         self.longest_edge = self.image_processor.size["longest_edge"]  # every picture is brought to this
         self.pixel_bounds = min(self.tile_side, self.longest_edge) ** 2, self.longest_edge**2
+
+    def further_marks(self) -> list[str]:
+        return [token for token in self.processor.tokenizer.get_added_vocab() if TILE_MARK.fullmatch(token)]
 
     def bound_pixels(self, least: int | None, most: int | None) -> None:
         """The longest edge becomes the most tiles whose square is within --max-pixels."""

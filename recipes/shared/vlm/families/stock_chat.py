@@ -19,6 +19,8 @@ from recipes.shared.vlm.chat import ChatFormat, Message
 
 # Some templates write today's date into the prompt. A run that resumed on another day would then see other samples.
 TEMPLATE_DATE = datetime(2024, 7, 26)
+# The settings of a tokenizer, a processor or a config that name a mark of media, or a start or an end.
+MARK_SETTING = re.compile(r"(\w*(image|video|audio|vision)\w*|[be]o[sia]|unk)_token(_id|_index)?")
 
 
 @cache
@@ -28,6 +30,17 @@ def _with_fixed_date(template: str) -> str:
 
 def named_tokens(tokenizer: Any) -> list[str]:
     return [token for token in (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token) if token]
+
+
+def declared_marks(tokenizer: Any, *others: Any) -> list[str]:
+    """The tokens that the tokenizer and `others`, a processor or a config, name in such settings."""
+    marks = []
+    for settings in (tokenizer.special_tokens_map, *map(vars, others)):
+        for name, value in settings.items():
+            for token in (value if isinstance(value, list) else [value]) if MARK_SETTING.fullmatch(name) else ():
+                is_id = isinstance(token, int) and token >= 0
+                marks.append(tokenizer.backend_tokenizer.id_to_token(token) if is_id else str(token))
+    return marks
 
 
 def render_template(
@@ -56,7 +69,8 @@ class StockChat(ChatFormat):
             cause = str(error).strip().partition("\n")[0]
             raise UserError(f"{folder} has no usable processor ({cause}). Give --processor-path.") from None
         tokenizer = self.processor.tokenizer
-        super().__init__(tokenizer.backend_tokenizer, [*named_tokens(tokenizer), self.placeholder])
+        marks = declared_marks(tokenizer, self.processor, config, config.get_text_config()) + self.further_marks()
+        super().__init__(tokenizer.backend_tokenizer, [*named_tokens(tokenizer), self.placeholder], marks)
         self.image_token_id = config.image_token_id
         self.tower = config.vision_config
         self.template = self.processor.chat_template or self.processor.tokenizer.chat_template
@@ -69,6 +83,10 @@ class StockChat(ChatFormat):
     def placeholder(self) -> str:
         """The token whose embedding a picture's vectors replace."""
         return self.image_mark
+
+    def further_marks(self) -> list[str]:
+        """Tokens that stand among a picture's placeholders, and that no setting names."""
+        return []
 
     def render(self, messages: list[Message], add_generation_prompt: bool, tools: Sequence[Any] = ()) -> str:
         return render_template(self.processor.tokenizer, self.template, messages, add_generation_prompt, tools)

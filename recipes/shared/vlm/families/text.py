@@ -15,7 +15,7 @@ from common.pretrained.model_folder import ModelFolder
 from recipes.shared.vlm.chat import ChatFormat, Message, TowerInputs
 from recipes.shared.vlm.families.leading_spaces import take_over_leading_spaces
 from recipes.shared.vlm.families.stock import StockModel
-from recipes.shared.vlm.families.stock_chat import named_tokens, render_template
+from recipes.shared.vlm.families.stock_chat import declared_marks, named_tokens, render_template
 from recipes.shared.vlm.template_rules import CUT
 
 MEDIA = {"image": "a picture", "video": "a clip", "audio": "a sound"}
@@ -69,7 +69,7 @@ class TextChat(ChatFormat):
         self.model_type = config.model_type
         self.template = None  # the tokenizer's own, of which it may have one for use with tools
         self._with_leading_spaces = take_over_leading_spaces(tokenizer)
-        super().__init__(tokenizer, named_tokens(self.stock_tokenizer))
+        super().__init__(tokenizer, named_tokens(self.stock_tokenizer), declared_marks(self.stock_tokenizer, config))
 
     def render(self, messages: list[Message], add_generation_prompt: bool, tools: Sequence[Any] = ()) -> str:
         for message in messages:

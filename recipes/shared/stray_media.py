@@ -1,0 +1,82 @@
+"""Finding media under a key that nothing reads. Such a record would train, or be answered, as if it were text."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from common.errors import UserError
+from recipes.shared.media_paths import MediaFile, find_file
+
+# By the key that should hold it: how a file's name ends, or how a `data:` URI or a bare file in base64 begins.
+LOOKS = {
+    "images": r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|heic|avif|p[bgp]m)$|^(data:image/|iVBORw0KGgo|/9j/|R0lGOD)",
+    "videos": r"\.(mp4|m4v|mov|mkv|webm|avi|flv|wmv|mpe?g)$|^data:video/",
+    "audios": r"\.(wav|flac|mp3|ogg|opus|m4a|aac)$|^data:audio/",
+}
+# For bytes, and for a file whose name has no ending, only the key tells.
+KEY_WORDS = {"images": "image|img|pic|photo|jpe?g|png", "videos": "video|clip|mp4", "audios": "audio|sound|speech|wav"}
+NOT_FOR_THE_MODEL = ("id", "solution", "meta")  # and every key that begins with the last
+
+
+def refuse_stray_media(
+    record: Mapping[str, Any], unused_keys: Iterable[str], shown: Sequence[MediaFile], folders: list[Path]
+) -> None:
+    """`shown` are the media that the model gets. Beside those, a file's name may be a remark on where they are from."""
+    for key in sorted(unused_keys):
+        if key in NOT_FOR_THE_MODEL or key.startswith(NOT_FOR_THE_MODEL[-1]) or ", replaced by " in key:
+            continue
+        for entry in _leaves(record.get(key, _in_turns(record, key))):
+            if not (ours := _kind_of(entry, key, folders)) or (shown and not _is_another(entry, shown, folders)):
+                continue
+            if key not in record:
+                raise UserError(f"`{key}` holds media, which are not read there. List them in the record's `{ours}`.")
+            remedy = f"Add them to `{ours}`" if shown else f"Give --columns {ours}={key}"
+            raise UserError(
+                f"`{key}` holds media that the model would not get. {remedy}. "
+                f"If it is not meant to get them, give --columns meta_{key}={key}."
+            )
+
+
+def _in_turns(record: Mapping[str, Any], key: str) -> list[Any]:
+    """The values of a turn's key, which is listed as `messages.KEY`."""
+    turns = [turn for value in record.values() if isinstance(value, list) for turn in value if isinstance(turn, dict)]
+    return [turn.get(key.removeprefix("messages.")) for turn in turns] if key.startswith("messages.") else []
+
+
+def _leaves(value: Any) -> Iterator[str | bytes]:
+    if isinstance(value, str) and value.startswith('["'):  # a table's list, as JSON text
+        yield from re.findall(r'"([^"]+)"', value)
+    elif isinstance(value, str | bytes):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(inner)
+
+
+def _kind_of(entry: str | bytes, key: str, folders: list[Path]) -> str | None:
+    by_key = next((ours for ours, words in KEY_WORDS.items() if re.search(words, key, re.IGNORECASE)), None)
+    if isinstance(entry, bytes):
+        return by_key or ("images" if entry.startswith((b"\x89PNG", b"\xff\xd8\xff", b"GIF8")) else None)
+    name = entry.strip()[:4096]
+    if "://" in name:
+        name = name.partition("?")[0]
+    by_looks = next((ours for ours, looks in LOOKS.items() if re.search(looks, name, re.IGNORECASE)), None)
+    if by_looks and (by_key or len(name.split()) == 1):  # or it may be a sentence that ends with a file's name
+        return by_looks
+    return by_looks or by_key if (by_looks or by_key) and _existing(entry, folders) else None
+
+
+def _is_another(entry: str | bytes, shown: Sequence[MediaFile], folders: list[Path]) -> bool:
+    file = _existing(entry, folders)
+    if isinstance(file, Path):  # a picture inside the record may be a copy of this file
+        return all(isinstance(one, Path) and one.name != file.name for one in shown)
+    return file is not None and file not in shown
+
+
+def _existing(entry: str | bytes, folders: list[Path]) -> MediaFile | None:
+    with suppress(UserError):
+        file = find_file(entry, folders, "picture")
+        return file if not isinstance(file, Path) or file.is_file() else None
+    return None
