@@ -13,11 +13,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, TextIO, TypeVar, get_type_hints
 
 import tyro
 
-from common.errors import UserError, suggestion
+from common.errors import UserError, escape_controls, suggestion
 from common.flags import BETWEEN_FILES, BOOLEAN_WORDS, CommonFlags, HiddenSwitch, Switch, flag_name, notify
 
 Flags = TypeVar("Flags")
@@ -30,6 +30,21 @@ LAST = "For the original"  # flags that a newcomer can do without
 HELP_COLUMN = 32  # a released name; tyro lays the columns out
 
 
+class _EscapedOutput:
+    """Stands in for stdout, so that no `print` of a user's text has to remember to escape it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        line = text.lstrip("\r")  # a progress bar begins by returning to the start of its line
+        self._stream.write(text.removesuffix(line) + escape_controls(line))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 def parse_flags(
     cls: type[Flags],
     description: str | None = None,
@@ -40,6 +55,8 @@ def parse_flags(
     if args is None:  # the program's imports are done. Their objects never go, so the collector need not walk them
         gc.freeze()
         gc.enable()
+        if not isinstance(sys.stdout, _EscapedOutput):
+            sys.stdout = _EscapedOutput(sys.stdout)
     fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     aliases = getattr(cls, "flag_aliases", {})
     args = [_our_spelling(arg, aliases) for arg in (sys.argv[1:] if args is None else args)]

@@ -18,6 +18,9 @@ MOST_PROBLEMS_SHOWN, MOST_KINDS_SHOWN = 20, 30
 PARTICULARS = re.compile(
     r"""^[^:`]*[/\\.]\w+\b(?=[ :])|^\S+(?= is a URL)|(?<!\w)('.*?'|".*?")|(?<=, not ).*|\[.*\]|\d[\d,.]*"""
 )
+# What a terminal obeys instead of showing: all control characters but tab and newline, overrides of the direction of
+# writing, and the stand-ins for a file name's undecodable bytes.
+CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UserError(ValueError):
@@ -46,14 +49,20 @@ class BadData(UserError):
         self.rest = rest
 
 
+def escape_controls(text: str) -> str:
+    """A record's text could otherwise clear the screen, hide other lines or set the clipboard."""
+    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def explain(error: BaseException) -> str | None:
     """One message for a mistake of the user's or a failure of their system. None for a bug, which needs a traceback."""
     if isinstance(error, UserError | OutsideFailure):
-        return str(error)
+        return escape_controls(str(error))
     if (code := _error_number(error)) in DISK_ERRORS:
         return f"cannot write to the disk: {os.strerror(code)}. Free some space and run the same command again."
     if isinstance(error, OSError) and error.filename is not None:
-        return f"cannot use {error.filename}: {error.strerror}. Once that is mended, run the same command again."
+        name = escape_controls(str(error.filename))
+        return f"cannot use {name}: {error.strerror}. Once that is mended, run the same command again."
     return None
 
 

@@ -21,7 +21,11 @@ NOT_FOR_THE_MODEL = ("id", "solution", "meta")  # and every key that begins with
 
 
 def refuse_stray_media(
-    record: Mapping[str, Any], unused_keys: Iterable[str], shown: Sequence[MediaFile], folders: list[Path]
+    record: Mapping[str, Any],
+    unused_keys: Iterable[str],
+    shown: Sequence[MediaFile],
+    folders: list[Path],
+    remedy: str = "",
 ) -> None:
     """`shown` are the media that the model gets. Beside those, a file's name may be a remark on where they are from."""
     for key in sorted(unused_keys):
@@ -32,7 +36,7 @@ def refuse_stray_media(
                 continue
             if key not in record:
                 raise UserError(f"`{key}` holds media, which are not read there. List them in the record's `{ours}`.")
-            remedy = f"Add them to `{ours}`" if shown else f"Give --columns {ours}={key}"
+            remedy = remedy or (f"Add them to `{ours}`" if shown else f"Give --columns {ours}={key}")
             raise UserError(
                 f"`{key}` holds media that the model would not get. {remedy}. "
                 f"If it is not meant to get them, give --columns meta_{key}={key}."
