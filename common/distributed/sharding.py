@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from common.distributed.expert_parallel import ExpertWeights
 from common.distributed.float8 import pause_float8
+from common.distributed.offload import prepare_offload
 from common.distributed.replicas import Replicas
 from common.distributed.single_process import WorkingWeights
 from common.distributed.world import World
@@ -63,7 +64,8 @@ def distribute(model: nn.Module, blocks: Iterable[nn.Module], cfg: DeviceFlags, 
     dtype = compute_dtype(cfg.precision, world.device)
     set_storage_dtypes(model, dtype)
     allocate(model, world.device)
-    vars(model)["working_weights"] = WorkingWeights(model, _device_mesh(world, shard_within_node=False), dtype)
+    mesh = _device_mesh(world, shard_within_node=False)
+    vars(model)["working_weights"] = WorkingWeights(model, mesh, dtype, blocks)
 
 
 def shard(
@@ -90,7 +92,7 @@ def shard(
         vars(model)["expert_weights"] = experts = ExpertWeights(model, mesh, parts, dtype, world)
         options["ignored_params"] = experts.parameters()
     if offloads:
-        options["offload_policy"] = CPUOffloadPolicy(pin_memory=world.device.type in ("cuda", "npu"))
+        options["offload_policy"] = prepare_offload(model, world)
     for module in (*blocks, model):
         sharded = fully_shard(module, **options)
         if world.size > 1:

@@ -7,6 +7,8 @@ The passes of a step share one cast. Its copies go with the next optimizer step,
 """
 
 import weakref
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,8 +31,6 @@ class _Weight:
         self.is_copy = self.values.dtype != dtype
         self.cast_from = self.version  # of the values that the copy holds
         self.places: list[tuple[nn.Module, str]] = []  # two, if the weight is tied
-        if original.requires_grad:
-            self.working.register_post_accumulate_grad_hook(self._take_gradient)
 
     @property
     def version(self) -> tuple[int, int]:
@@ -51,8 +51,8 @@ class _Weight:
         for module, name in self.places:
             module._parameters[name] = self.stored
 
-    def _take_gradient(self, working: Tensor) -> None:
-        gradient, working.grad = working.grad, None
+    def take_gradient(self) -> None:
+        gradient, self.working.grad = self.working.grad, None
         assert gradient is not None
         if self.stored.grad is None:
             self.stored.grad = self._as_dtensor(gradient.to(self.values.dtype))
@@ -70,7 +70,9 @@ class _Weight:
 class WorkingWeights:
     """Takes over a model whose parameters have storage. `unshard` and `reshard` do what FSDP's do."""
 
-    def __init__(self, model: nn.Module, mesh: DeviceMesh, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: nn.Module, mesh: DeviceMesh, dtype: torch.dtype, blocks: Iterable[nn.Module] = ()
+    ) -> None:
         weights: dict[nn.Parameter, _Weight] = {}
         for module in model.modules():
             for name, parameter in module.named_parameters(recurse=False):
@@ -83,6 +85,12 @@ class WorkingWeights:
         _all_working_weights.add(self)
         model.register_forward_pre_hook(self._before_forward)
         model.register_forward_hook(self._after_forward, always_call=True)
+        # A loss may be made from a tensor that a hook took, so a backward pass need not begin at the root's output.
+        for block in blocks:
+            block.register_forward_hook(self._watch_outputs)
+        for weight in self.weights:
+            if weight.working.requires_grad:
+                weight.working.register_post_accumulate_grad_hook(partial(self._on_gradient, weight))
 
     def unshard(self) -> None:
         if not self._is_accumulating():
@@ -90,6 +98,7 @@ class WorkingWeights:
         self._show_working()
 
     def reshard(self) -> None:
+        self.awaits_a_backward_pass = self.is_in_a_backward_pass = False
         self.free_copies()
         self._show_stored()
 
@@ -111,21 +120,40 @@ class WorkingWeights:
             weight.show_stored()
 
     def _before_forward(self, model: nn.Module, inputs: Any) -> None:
+        self.is_in_a_backward_pass = False  # one that raised an error has not said so
         self.unshard()
 
     def _after_forward(self, model: nn.Module, inputs: Any, outputs: Any) -> None:
-        differentiable = [one for one in tree_leaves(outputs) if isinstance(one, Tensor) and one.requires_grad]
-        for output in differentiable:
-            output.register_hook(self._before_backward)
-        if not differentiable:
+        self._watch_outputs(model, inputs, outputs)
+        if torch.is_grad_enabled() and any(weight.working.requires_grad for weight in self.weights):
+            self.awaits_a_backward_pass = True
+        elif not _differentiable(outputs):
             self._show_stored()
-            if not self._is_accumulating():
+            if not (self.awaits_a_backward_pass or self._is_accumulating()):
                 self.free_copies()
 
+    def _watch_outputs(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
+        for output in _differentiable(outputs):
+            output.register_hook(self._before_backward)
+
     def _before_backward(self, gradient: Tensor) -> None:
-        self.served_a_backward_pass = True
-        self._show_working()  # another pass may have come between
-        torch.autograd.Variable._execution_engine.queue_callback(self._show_stored)
+        if not self.is_in_a_backward_pass:
+            self.served_a_backward_pass = self.is_in_a_backward_pass = True
+            self._show_working()  # another pass may have come between
+            torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
+
+    def _on_gradient(self, weight: _Weight, working: Tensor) -> None:
+        self._before_backward(working)
+        weight.take_gradient()
+
+    def _after_backward(self) -> None:
+        self.awaits_a_backward_pass = self.is_in_a_backward_pass = False
+        self._show_stored()
+
+
+def _differentiable(outputs: Any) -> list[Tensor]:
+    leaves = tree_leaves(outputs) if torch.is_grad_enabled() else []
+    return [one for one in leaves if isinstance(one, Tensor) and one.requires_grad and not one.is_leaf]
 
 
 _all_working_weights: weakref.WeakSet[WorkingWeights] = weakref.WeakSet()

@@ -45,6 +45,20 @@ def with_a_validation_between(model, a, b):
     (first + second).backward()
 
 
+def from_a_hook(model, a, b, layer):
+    """The loss does not pass through the model's output, and a validation comes before the backward pass."""
+    taken = []
+    with model.get_submodule(layer).register_forward_hook(lambda module, inputs, output: taken.append(output)):
+        model(a), model(b)
+    with torch.no_grad():
+        model(b)
+    for tensor in taken:
+        tensor.float().square().sum().backward()
+
+
+from_a_block, from_a_later_layer = (partial(from_a_hook, layer=layer) for layer in ("block", "frozen"))
+
+
 def compare(precision, passes, world):
     torch.manual_seed(0)
     start, dtype = Model(), compute_dtype(precision, world.device)
@@ -67,7 +81,7 @@ def compare(precision, passes, world):
     assert model.head.weight is model.embedding.weight
 
 
-@pytest.mark.parametrize("passes", ["one_by_one", "with_a_validation_between"])
+@pytest.mark.parametrize("passes", ["one_by_one", "with_a_validation_between", "from_a_block", "from_a_later_layer"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_gradients_are_a_plain_models(precision, passes):
     assert "compared" in launch(__file__, precision, passes).output

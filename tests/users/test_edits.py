@@ -350,3 +350,23 @@ def test_every_recipe_logs_bad_samples_and_imports_little(recipe, tmp_path):
     job.run(tmp_path / "run", "--stop-after", 1)
     assert metrics(tmp_path / "run")[0]["bad_samples"] == 0
     assert (ROOT / job.script).read_text().count("\nfrom common") <= 8
+
+
+@pytest.mark.parametrize("layer", ["model.blocks[-1]", pytest.param("model.blocks[0]", marks=pytest.mark.ci)])
+def test_a_loss_from_a_hooks_tensor_is_the_same_on_one_process_and_on_two(anole, layer, tmp_path):
+    hooked = f"""_forward = Anole.forward
+def _with_a_hook(model, batch):
+    with {layer}.register_forward_hook(lambda module, inputs, output: _taken.append(output)):
+        return _forward(model, batch)
+def _hidden_loss(model, batch, *more):
+    _taken.clear()
+    model(batch)
+    return _taken[0][0].square().sum().expand(2)
+_taken, Anole.forward, summed_loss = [], _with_a_hook, _hidden_loss
+if __name__ =="""
+    mine = edited(tmp_path, anole.script, "if __name__ ==", hooked)
+    flags = ("--train-iters", 3, "--clip-grad", 1e-3, "--val-path", anole.data, "--eval-every", 2, "--recompute")
+    for processes in (1, 2):
+        launch(mine, *anole.flags(tmp_path / f"on-{processes}", *flags), processes=processes)
+    assert all(row["grad_norm"] > 1e-3 for row in metrics(tmp_path / "on-1"))
+    assert_same_up_to_rounding(tmp_path / "on-1", tmp_path / "on-2", anole.model)
