@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from common.adamw import AdamW
+from common.distributed.offload import on_own_cores
 from common.distributed.replicas import replicas_of
 from common.distributed.sharding import groups_holding_slices, local_slice, reshard
 from common.flags import OptimizerFlags
@@ -105,6 +106,11 @@ class GradientNorms:
 @torch.no_grad()
 def clip_gradients(model: nn.Module, max_norm: float) -> GradientNorms:
     """Scale the gradients down to a total norm of `max_norm` (0: leave them). Every rank must call this."""
+    with on_own_cores(model):
+        return _clip(model, max_norm)
+
+
+def _clip(model: nn.Module, max_norm: float) -> GradientNorms:
     slices: dict[str, Tensor] = {}
     names_by_sharding = defaultdict(list)  # gradients that are sharded alike share their all-reduce
     for name, parameter in model.named_parameters():

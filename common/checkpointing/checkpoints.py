@@ -39,6 +39,7 @@ from common.checkpointing.script_state import MOMENTS as MOMENTS  # a released n
 from common.checkpointing.script_state import STATE_FILE, ScriptState
 from common.data.faults import FailureBetweenSteps, raise_postponed_failure
 from common.distributed.job import record_progress
+from common.distributed.offload import step_on_own_cores
 from common.distributed.sharding import reshard
 from common.distributed.world import HOST_TIMEOUT, World
 from common.errors import DISK_ERRORS, UserError, list_problems
@@ -63,6 +64,9 @@ class Checkpoints:
             raise UserError(
                 "--optimizer muon has no effect on this script. Pass `kind=cfg.optimizer` to `build_optimizer`."
             )
+        for one in (optimizer, *more_state.values()):  # here, since every script hands over all of its optimizers
+            if isinstance(one, torch.optim.Optimizer):
+                step_on_own_cores(one, model)
         self.folder = run.folder / "checkpoints"
         reshard(model)  # after a validation, the root still shows its gathered parameters
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
