@@ -14,6 +14,9 @@ from common.distributed.expert_parallel import experts_of
 from common.distributed.sharding import local_rows
 
 MOMENTUM = 0.95
+# Muon's step has one size however small its direction is. So that a matrix does not coast on old momentum,
+# its step shrinks with its gradient once that is below this share of the momentum.
+FADING_SHARE = 0.1
 
 
 def matrices_in_blocks(model: Any) -> dict[nn.Parameter, int]:
@@ -48,6 +51,7 @@ class MuonWithAdamW(AdamW):
             if "momentum_buffer" not in state:
                 state["momentum_buffer"] = torch.zeros_like(weight)
                 state["step"] = torch.zeros(())  # unused, but AdamW loads no state without one
+                state["fades"] = True  # a run that an earlier release began lacks this, and goes on as it began
             gradient, momentum = local_rows(weight.grad)[0], local_rows(state["momentum_buffer"])[0]  # type: ignore[arg-type]
             momentum.lerp_(gradient, 1 - MOMENTUM)
             directions.append(gradient.lerp(momentum, MOMENTUM))  # Nesterov's form
@@ -56,9 +60,31 @@ class MuonWithAdamW(AdamW):
             steps = [_muon_step(directions[0].to(device), self.matrices[weights[0]])]
         else:
             steps = self._steps_from_their_owners(weights, directions)
-        for weight, step in zip(weights, steps, strict=True):
+        for weight, step, fading in zip(weights, steps, self._fading(weights), strict=True):
             local, _ = local_rows(weight)
-            local.mul_(1 - group["lr"] * group["weight_decay"]).add_(step.view_as(local).to(local), alpha=group["lr"])
+            step = step.view_as(local).to(local)
+            if "fades" in self.state[weight]:
+                step.mul_(fading.to(local))
+            local.mul_(1 - group["lr"] * group["weight_decay"]).add_(step, alpha=group["lr"])
+
+    def _fading(self, weights: list[Any]) -> list[Tensor]:
+        """For each of this rank's rows of each weight: the share of its step that the row's matrix takes."""
+        squares = []
+        for weight in weights:
+            pair = weight.grad, self.state[weight]["momentum_buffer"]
+            squares.append(torch.stack([_squares_by_matrix(one, self.matrices[weight]) for one in pair], dim=1))
+        sums = torch.cat(squares)  # (matrices, 2)
+        if _ranks_holding(weights[0]) > 1:
+            mesh = weights[0].device_mesh
+            dist.all_reduce(sums := sums.to(mesh.device_type), group=mesh.get_group(mesh.ndim - 1))
+        gradients, momenta = sums.sqrt().unbind(1)
+        shares = (gradients / (FADING_SHARE * momenta)).nan_to_num(0).clamp(max=1)
+        fadings = []
+        for weight, own in zip(weights, shares.split([len(one) for one in squares]), strict=True):
+            local, first_row = local_rows(weight)
+            by_row = own.repeat_interleave(len(weight) // len(own))[first_row : first_row + len(local)]
+            fadings.append(by_row.view(-1, *[1] * (weight.ndim - 1)))
+        return fadings
 
     def _steps_from_their_owners(self, weights: list[Any], directions: list[Tensor]) -> list[Tensor]:
         """Rank i gets all slices of the i-th direction, and sends the slices of its step back."""
@@ -72,6 +98,14 @@ class MuonWithAdamW(AdamW):
             whole = _muon_step(whole.view(weights[rank].shape), self.matrices[weights[rank]]).flatten()
         dist.all_to_all_single(slices, whole, sent, received, group=group)
         return list(slices.split(sent))[: len(weights)]
+
+
+def _squares_by_matrix(stack: Tensor, count: int) -> Tensor:
+    """(count,): the sum of squares of what this rank holds of each matrix."""
+    local, first_row = local_rows(stack)
+    by_row = local.new_zeros(len(stack))
+    by_row[first_row : first_row + len(local)] = torch.linalg.vector_norm(local.flatten(1), dim=1).square()
+    return by_row.view(count, -1).sum(1)
 
 
 def _muon_step(direction: Tensor, count: int) -> Tensor:

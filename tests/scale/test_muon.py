@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from common.muon import matrices_in_blocks
-from tests.ming.helpers import edited_model, train, weights, write_records
+from common.muon import MuonWithAdamW, matrices_in_blocks
+from tests.cluster.helpers import checkpoint_tensors
+from tests.ming.helpers import EVERYTHING, edited_model, record, train, weights, write_records
 from tests.ming.test_further_families import Stock, samples_for
 
 STEPS = ("--optimizer", "muon", "--train-iters", 2, "--lr-schedule", "constant", "--global-batch-size", 5)
@@ -40,6 +41,38 @@ def test_a_norm_with_gains_for_each_head_is_no_matrix():
     model, layer = torch.nn.Module(), torch.nn.Linear(8, 32)
     model.blocks = [torch.nn.Sequential(layer, torch.nn.LayerNorm((4, 8)))]
     assert [id(weight) for weight in matrices_in_blocks(model)] == [id(layer.weight)]
+
+
+@pytest.mark.parametrize("left", [0.0, 1e-12], ids=["none", "rounding"])
+@pytest.mark.parametrize("is_older", [False, True], ids=["new", "stored-earlier"])
+def test_a_matrix_without_a_gradient_stops(left, is_older):
+    """The second of two stacked matrices keeps its gradient."""
+    weight, steps = torch.nn.Parameter(torch.zeros(16, 8)), []
+    optimizer = MuonWithAdamW([{"params": [weight], "is_muon": True}], {weight: 2}, lr=1.0, weight_decay=0)
+    for step in range(20):
+        before, weight.grad = weight.detach().clone(), torch.randn(16, 8)
+        weight.grad[:8] *= left if step else 1
+        optimizer.step()
+        steps.append((weight.detach() - before).view(2, -1).norm(dim=1))
+        if is_older:
+            optimizer.state[weight].pop("fades", None)
+    idle, busy = (torch.stack(steps[1:]) / steps[0]).unbind(1)
+    assert busy.min() > 0.7 and (idle.min() > 0.7 if is_older else idle.max() < 1e-6)
+
+
+@pytest.mark.ci
+def test_a_router_that_a_step_does_not_reach_stays_after_a_resume_on_several_ranks(tmp_path):
+    data = write_records(
+        tmp_path / "data.jsonl", [record("<image>What?", "That.", images=["images/a.png"]), record("What?", "Nothing.")]
+    )
+    flags = (*STEPS, "--global-batch-size", 1, "--no-shuffle", "--weight-decay", 0, *EVERYTHING)
+    train(tmp_path / "run", *flags, "--stop-after", 1, data=data, processes=3)
+    train(tmp_path / "run", *flags, data=data, processes=3)
+    first, second = (checkpoint_tensors(tmp_path / "run", step) for step in (1, 2))
+    moved = {name for name in first if name.startswith("weight/") and not torch.equal(first[name], second[name])}
+    routers = {name for name in first if name.startswith("weight/") and "layers.0.mlp.image_gate" in name}
+    assert first[min(routers).replace("weight/", "momentum_buffer/")].any() and not routers & moved
+    assert any("layers.0.mlp.gate" in name for name in moved)
 
 
 def test_each_expert_is_a_matrix_of_its_own_on_any_layout_and_across_a_resume(tmp_path):
