@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from common.distributed.exchange import GROUPS, divisors, exchange
+from common.distributed.recomputing import as_first_chosen
 from common.distributed.world import World
 from common.errors import UserError
 
@@ -62,7 +63,7 @@ class SpreadExperts:
         x is (tokens, width), and choices and weights are (tokens, k). A slot is a token's visit to one expert.
         """
         tokens, k = choices.shape
-        expert_of_slot, order = choices.flatten().sort(stable=True)
+        expert_of_slot, order = as_first_chosen(choices).flatten().sort(stable=True)  # whatever the router
         arriving, sent, received = self._count_slots(expert_of_slot)
         own_experts = torch.arange(self.own_count, device=x.device).repeat(self.parts)
         own_choices = own_experts.repeat_interleave(arriving, output_size=sum(received))

@@ -3,12 +3,10 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from common.distributed.aligned_widths import pad_odd_widths
 from common.distributed.attention_kernels import choose_attention_kernels
@@ -17,6 +15,7 @@ from common.distributed.compiling import (
     keep_compile_caches_on_the_node as keep_compile_caches_on_the_node,  # a released name
 )
 from common.distributed.cpu_products import lacks_bf16_instructions, multiply_in_float32
+from common.distributed.recomputing import recomputed
 from common.flags import DeviceFlags, compute_dtype
 
 
@@ -43,7 +42,7 @@ def tune_blocks(blocks: Iterable[nn.Module], cfg: DeviceFlags, device: torch.dev
         if should_compile(cfg, device):
             compile_block(block, compile_for_any_length)
         if cfg.recompute and not getattr(block, "recomputes_by_itself", False):
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            block.forward = recomputed(block.forward)
 
 
 def compile_block(block: nn.Module, compiler: Callable[[Any], Any]) -> None:

@@ -9,6 +9,14 @@ from torch import Tensor
 
 from common.distributed import fallbacks
 from common.distributed.quantized import PackedProduct, Packing, packings_of
+from common.distributed.recomputing import as_first_chosen
+
+
+def weigh_choices(probabilities: Tensor, choices: Tensor, normalises: bool = True) -> tuple[Tensor, Tensor]:
+    """A router's weights and choices, both (tokens, k). Under --recompute, the choices are those of the first pass."""
+    choices = as_first_chosen(choices)
+    weights = probabilities.gather(-1, choices)
+    return weights / weights.sum(dim=-1, keepdim=True) if normalises else weights, choices
 
 
 def routed_experts(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from common.distributed.attention import packed_attention
 from recipes.shared.vlm.balancing import ReportsRouting, Routing
-from recipes.shared.vlm.experts import count_choices, through_module
+from recipes.shared.vlm.experts import count_choices, through_module, weigh_choices
 from recipes.shared.vlm.families.ming_config import DecoderConfig
 
 FREQUENCIES_PER_AXIS = (16, 24, 24)  # time, height, width
@@ -108,8 +108,7 @@ class MixtureOfExperts(nn.Module, ReportsRouting):
             logits = torch.where(is_audio[:, None], self.audio_gate(x), logits)
             routers, router_count = routers + 2 * is_audio, 3
         probabilities = logits.float().softmax(dim=-1)
-        weights, choices = probabilities.topk(self.top_k, dim=-1)
-        weights = weights / weights.sum(dim=-1, keepdim=True)  # (tokens, k)
+        weights, choices = weigh_choices(probabilities, probabilities.detach().topk(self.top_k, dim=-1).indices)
         output = self.experts(x, choices, weights) + self.shared_experts(x)
         counts = count_choices(choices, routers, router_count, self.experts.count)
         return output, self.routing(counts, probabilities, routers)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from common.errors import UserError
 from recipes.shared.vlm.balancing import ReportsRouting, Routing
-from recipes.shared.vlm.experts import count_choices, through_module
+from recipes.shared.vlm.experts import count_choices, through_module, weigh_choices
 
 # The matrices of one expert that make up each stacked parameter: in Qwen's files, and in Mixtral's.
 MATRICES = {
@@ -39,11 +39,13 @@ class SparseLayer(nn.Module, ReportsRouting):
         else:
             x = x + self.self_attn(normed, attention_mask=None, **inputs)[0]
         tokens = self.post_attention_layernorm(x).squeeze(0)  # (tokens, width)
-        logits, weights, choices = self.mlp.gate(tokens)
-        mixed, counts = through_experts(self.mlp.experts, tokens, choices, weights)
+        logits, stock_weights, choices = self.mlp.gate(tokens)
+        probabilities = logits.float().softmax(dim=-1)
+        weights, choices = weigh_choices(probabilities, choices, getattr(self.mlp.gate, "norm_topk_prob", True))
+        mixed, counts = through_experts(self.mlp.experts, tokens, choices, weights.to(stock_weights.dtype))
         if hasattr(self.mlp, "shared_expert"):
             mixed = mixed + self.mlp.shared_expert_gate(tokens).sigmoid() * self.mlp.shared_expert(tokens)
-        return x + mixed, self.routing(counts, logits.float().softmax(dim=-1))
+        return x + mixed, self.routing(counts, probabilities)
 
 
 def through_experts(experts: Any, tokens: Tensor, choices: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
