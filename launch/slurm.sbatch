@@ -30,6 +30,7 @@ trap 'touch "$PLAINLOOP_JOB_FOLDER/stop"' USR1 TERM
 
 export NODES=$SLURM_JOB_NUM_NODES
 export HEAD=${HEAD:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)}
+export PEER=${PEER:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | tail -n 1)}
 export PORT=${PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 export JOB_ID=$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
 
