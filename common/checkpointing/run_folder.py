@@ -35,7 +35,7 @@ LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "peft", "pill
 RUN_FILES = (
     *("run.json", "source", "metrics.jsonl", "curves.png", "checkpoints"),
     *("demo", "demo.json", "tensorboard", "wandb", "profile.json", "samples", "completions.jsonl"),
-    "reference_log_probs.jsonl",
+    *("reference_log_probs.jsonl", "media_digests.npy"),
 )
 DEMO_MARK = "demo/.plainloop"
 
@@ -179,8 +179,6 @@ def has_finished(
         raise UserError(list_problems(heading, changes))
     if is_longer and earlier["finished"] and not has_checkpoint:
         raise UserError(f"{folder} has no checkpoint to go on from. Give it as --load, with a new --save.")
-    if was["data_dir"] != now["data_dir"] and not (earlier["finished"] and not is_longer):
-        print(f"note: --data-dir was {was['data_dir']}. Its files are taken to be the same ones, moved.", flush=True)
     if is_longer:
         print(f"note: {flag_name(unit)} grows from {old_length} to {length}; the schedule stretches.", flush=True)
     return earlier["finished"] and not is_longer
