@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from common.errors import DISK_ERRORS as DISK_ERRORS  # a released name
-from common.errors import explain
+from common.errors import escape_controls, explain
 
 # launch/slurm.sbatch names a folder here. It makes `stop` in it; we write `outcome` and `progress`.
 JOB_FOLDER = "PLAINLOOP_JOB_FOLDER"
@@ -75,7 +75,7 @@ class _Log:
 @contextmanager
 def errors_end_the_job() -> Iterator[None]:
     """The first error on any rank is printed once on each node, and all ranks exit with status 1."""
-    if sys.stdout is sys.__stdout__:  # for good, since Python flushes them once more when it exits
+    if not isinstance(sys.stderr, _Log):  # for good, since Python flushes them once more when it exits
         sys.stdout, sys.stderr = _Log(sys.stdout), _Log(sys.stderr)
     if meet().size > 1:
         threading.Thread(target=_watch_for_failure, daemon=True).start()
@@ -156,7 +156,9 @@ def _print_failure(message: str) -> None:
     record_outcome("failed")
     with suppress(OSError):  # the log may be on the disk that is full
         sys.stdout.flush()
-        print("\n" * sys.stderr.isatty() + message, file=sys.stderr, flush=True)  # a progress bar may hold the line
+        print(
+            "\n" * sys.stderr.isatty() + escape_controls(message), file=sys.stderr, flush=True
+        )  # a progress bar may hold the line
 
 
 def _watch_for_failure() -> None:

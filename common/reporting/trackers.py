@@ -1,5 +1,6 @@
 """--report-to. A tracker that fails or hangs is left out, and can never end or hold up a run."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -93,8 +94,8 @@ def _wandb(
         sent = max(map(_position, rows), default=0) if mark.parent.exists() and first_step > 1 else 0
     mark.parent.mkdir(exist_ok=True)
     write_text(mark, str(sent))
-    run = wandb.init(dir=folder, name=folder.resolve().name, id=run_id, resume="allow", config=dict(flags))
-    run.define_metric("*", step_metric="step")
+    # Otherwise a kill loses the rows of the last 15 seconds, which already count as sent.
+    os.environ.setdefault("WANDB_X_TRANSACTION_LOG_FLUSH_INTERVAL", "0.1")
 
     def send(row: Row) -> None:
         if _position(row) > sent:
@@ -105,8 +106,15 @@ def _wandb(
     for row in rows:
         if row["step"] < first_step:  # which of them a job without wandb has left unsent, `send` decides
             tracker.log(row)
-    yield send
-    run.finish(**({"exit_code": 1} if tracker.has_run_failed else {}))
+    try:
+        run = wandb.init(dir=folder, name=folder.resolve().name, id=run_id, resume="allow", config=dict(flags))
+        run.define_metric("*", step_metric="step")
+        yield send
+        run.finish(**({"exit_code": 1} if tracker.has_run_failed else {}))
+    except Exception:
+        with suppress(Exception, SystemExit):
+            wandb.teardown()  # it would otherwise try at the process's exit, and print a traceback
+        raise
 
 
 def _position(row: Row) -> float:
