@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from recipes.shared.vlm.balancing import ReportsRouting, Routing
+from recipes.shared.vlm.experts import weigh_choices
 from recipes.shared.vlm.families.sparse import through_experts
 
 KeysAndValues = tuple[Tensor, Tensor]
@@ -38,7 +39,9 @@ class Gemma4Layer(nn.Module, ReportsRouting):
         update = self.mlp(self.pre_feedforward_layernorm(x))
         if hasattr(self, "experts"):
             tokens = x.squeeze(0)
-            probabilities, weights, choices = self.router(tokens)
+            probabilities, _, choices = self.router(tokens)
+            weights, choices = weigh_choices(probabilities, choices)
+            weights = weights * self.router.per_expert_scale[choices]
             mixed, counts = through_experts(self.experts, self.pre_feedforward_layernorm_2(tokens), choices, weights)
             routing = self.routing(counts, probabilities)
             update = self.post_feedforward_layernorm_1(update) + self.post_feedforward_layernorm_2(mixed)
