@@ -3,9 +3,9 @@
 import math
 import re
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
+from common.backlog import write_when_possible
 from common.distributed.progress import progress
 from common.distributed.sharding import gathered
 from common.distributed.tuning import untuned
@@ -16,7 +16,9 @@ from common.reporting.activation_memory import GPU
 from recipes.ming.answer_file import answer_line
 from recipes.ming.answering import Answer, answer_pieces
 from recipes.ming.greedy import GreedyDecoder
+from recipes.shared.rewards.calling import call_score
 from recipes.shared.rewards.user_functions import import_function
+from recipes.shared.rewards.watchdog import watching_rewards
 from recipes.shared.vlm.data import ChatData
 from recipes.shared.vlm.generation_settings import read_generation_settings
 from recipes.shared.vlm.starting_model import StartingVLM
@@ -53,7 +55,9 @@ class ValidationAnswers:
     def scores(self, step: int) -> dict[str, float]:
         """Means over the records. A few answers go to samples/. Every rank must call this."""
         data = self.data
-        own = {sample: (answer, self._score(sample, answer)) for sample, answer in self._answer_share()}
+        answers = self._answer_share()
+        with watching_rewards(self.world):
+            own = {sample: (answer, self._score(sample, answer)) for sample, answer in answers}
         # The ranks wait here, on the host, for the one with the most work.
         results = dict(sorted(result for share in self.world.gather(own) for result in share.items()))
         errors = {sample: answer.error for sample, (answer, _) in results.items() if answer.error}
@@ -67,8 +71,8 @@ class ValidationAnswers:
             for sample in list(scored)[:: math.ceil(len(scored) / ANSWERS_KEPT)]:
                 answer, scores = scored[sample]
                 lines.append({"scores": scores, **answer_line(answer, data.place(sample), data.record(sample))})
-            (self.cfg.save / "samples").mkdir(exist_ok=True)
-            write_json_lines(self.cfg.save / "samples" / f"step-{step}.jsonl", lines)
+            write_when_possible((self.cfg.save / "samples").mkdir, exist_ok=True)
+            write_when_possible(write_json_lines, self.cfg.save / "samples" / f"step-{step}.jsonl", lines)
         metrics = (EXACT_MATCH, *self.functions, CUT_SHARE)
         return {name: math.fsum(scores[name] for _, scores in scored.values()) / len(scored) for name in metrics}
 
@@ -107,14 +111,8 @@ class ValidationAnswers:
             return {}
         scores = {EXACT_MATCH: float(answer.is_exact), CUT_SHARE: float(answer.is_cut)}
         for metric, function in self.functions.items():
-            value = function(answer.answer, answer.expected, self.data.record(sample))
-            value = value.item() if hasattr(value, "item") else value  # numpy's and torch's numbers
-            if not isinstance(value, Real) or not math.isfinite(value):
-                raise UserError(
-                    f"--val-score gave {value!r:.40} as {metric} of {self.data.place(sample)}. "
-                    "It must give a finite number."
-                )
-            scores[metric] = float(value)
+            arguments = (answer.answer, answer.expected, self.data.record(sample))
+            scores[metric] = call_score(f"--val-score {metric}", function, arguments, self.data.place(sample))
         return scores
 
 
