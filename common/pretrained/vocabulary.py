@@ -39,6 +39,7 @@ class Vocabulary:
         self.stop_ids = {self.eos, *(stops if isinstance(stops, list) else [stops])} - {None}
         special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self._hidden = {id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         self._admitted: dict[str, int] = {}
         self._admitted_pattern = re.compile("(?!)")
 
@@ -50,6 +51,7 @@ class Vocabulary:
         named = {*self.stop_ids, self.bos, self.tokenizer.pad_token_id, self.tokenizer.unk_token_id}
         added = self.tokenizer.get_added_vocab().items()
         self._admitted = {token: id_ for token, id_ in added if id_ not in named and token not in structure}
+        self._hidden -= set(self._admitted.values())
         longest_first = sorted(self._admitted, key=len, reverse=True)
         self._admitted_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._check_admitted = check
@@ -88,7 +90,8 @@ class Vocabulary:
         return ids
 
     def decode(self, ids: Iterable[int], with_special: bool = True) -> str:
-        return self._backend.decode(list(ids), skip_special_tokens=not with_special)
+        """Admitted tokens always stay, since a user's text can hold them."""
+        return self._backend.decode([id_ for id_ in ids if with_special or id_ not in self._hidden], False)
 
     def chat(self, messages: list[Any], template: str | None = None) -> str:
         """Through a chat template, by default the folder's, ready for the model's answer."""

@@ -67,7 +67,8 @@ def answer_pieces(
     for piece in pieces:
         for number, ids in decoder.complete(prompts_of(piece)):
             is_cut = ids[-1] not in decoder.settings.stop_ids
-            answers[number] = Answer(_as_text(ids if is_cut else ids[:-1], chat), expected.pop(number), is_cut)
+            text = chat.answer_text(ids if is_cut else ids[:-1]).strip()
+            answers[number] = Answer(text, expected.pop(number), is_cut)
             on_answer()
         yield [answers.pop(number) for number in piece]
 
@@ -104,8 +105,4 @@ def _expected_answer(conversation: Conversation, chat: ChatFormat, max_length: i
     if sample.is_shortened or not any(sample.is_target):  # the answer may have lost its end
         sample = chat.encode(conversation, sys.maxsize, last_turn_only=True)
     targets = [id_ for id_, is_target in zip(sample.ids, sample.is_target, strict=True) if is_target]
-    return _as_text(targets[:-1], chat)
-
-
-def _as_text(ids: list[int], chat: ChatFormat) -> str:
-    return chat.tokenizer.decode(ids, skip_special_tokens=True).strip()
+    return chat.answer_text(targets[:-1]).strip()

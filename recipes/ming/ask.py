@@ -25,6 +25,7 @@ from common.pretrained.weights import load_unsharded
 from recipes.ming.answer_file import AnswerFile
 from recipes.ming.answering import answer_pieces
 from recipes.ming.greedy import GreedyDecoder, store_by_columns
+from recipes.shared.context_length import too_long
 from recipes.shared.resumable_work import require_new
 from recipes.shared.vlm.conversation import Conversation
 from recipes.shared.vlm.families import processor_fingerprint
@@ -99,6 +100,8 @@ class Config:
     """Frames taken from each second of a clip. Default: the processor's own rate."""
     max_frames: int | None = None
     """Most frames taken from a clip. Default: the processor's own bound."""
+    original_media: bool = False
+    """Read pictures, sound and clips as a run with this flag does."""
 
     def validate(self) -> None:
         if (self.question is None) == (self.data_path is None):
@@ -145,10 +148,12 @@ class Answerer:
             self.model, self._hears, self._is_loaded = self.model.with_audio(), True, False
         if not self._is_loaded:
             self._load()
-        return GreedyDecoder(self.model, self.chat, self.settings, self.device, max_new_tokens, batch_size)
+        settings = (self.settings, self.device, max_new_tokens, batch_size)
+        return GreedyDecoder(self.model, self.chat, *settings, refuses_nan=True)
 
     def answer(self, conversation: Conversation, max_new_tokens: int = 256, *, max_length: int | None = None) -> str:
         """The model's own answer to the conversation's last question."""
+        self.chat.encode_prompt(conversation, max_length)  # a question that does not fit is refused before the wait
         decoder = self.decoder(max_new_tokens, batch_size=1, has_sound=conversation.has_sound)
         ((answer,),) = answer_pieces(decoder, lambda _: conversation, [[0]], max_length)
         if answer.answer is None:
@@ -163,6 +168,16 @@ class Answerer:
         self._is_loaded = True
 
 
+def open_answerer(cfg: Config, world: World | None = None) -> Answerer:
+    answerer = Answerer(
+        cfg.load, cfg.processor_path, cfg.precision, base_model=cfg.base_model, world=world, defers_loading=True
+    )
+    apply_pixel_flags(answerer.chat, vars(cfg))
+    if cfg.seq_length and cfg.seq_length > answerer.chat.context_length:
+        raise too_long("--seq-length is", cfg.seq_length, answerer.chat.context_length)
+    return answerer
+
+
 def answer_one(cfg: Config) -> None:
     record: dict[str, object] = {"query": cfg.question}
     for key, files in (("images", cfg.image), ("videos", cfg.video), ("audios", cfg.audio)):
@@ -171,19 +186,14 @@ def answer_one(cfg: Config) -> None:
         conversation = parse_question(record, [Path()], cfg.system).conversation
     except UserError as error:
         raise UserError(f"--question and its files: {error}") from None
-    answerer = Answerer(cfg.load, cfg.processor_path, cfg.precision, base_model=cfg.base_model, defers_loading=True)
-    apply_pixel_flags(answerer.chat, vars(cfg))
-    print(answerer.answer(conversation, cfg.max_new_tokens, max_length=cfg.seq_length))
+    print(open_answerer(cfg).answer(conversation, cfg.max_new_tokens, max_length=cfg.seq_length))
 
 
 def answer_all(cfg: Config, world: World) -> None:
     """Every rank must call this. Each holds the whole model, and answers its share of the records alone."""
     assert cfg.data_path and cfg.output
     require_new(cfg.output)
-    answerer = Answerer(
-        cfg.load, cfg.processor_path, cfg.precision, base_model=cfg.base_model, world=world, defers_loading=True
-    )
-    apply_pixel_flags(answerer.chat, vars(cfg))
+    answerer = open_answerer(cfg, world)
     processor = world.on_main(lambda: processor_fingerprint(answerer.processor))
     chat_identity = [answerer.source.config, processor, [getattr(cfg, name) for name in MEDIA_FLAGS]]
     reading = ReadingFlags(cfg.data_dir, cfg.cache_dir, cfg.num_workers, cfg.max_bad_samples, columns=cfg.columns)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from common.data.loader import to_device
+from common.errors import UserError
 from recipes.shared.decoding import KeyValueCache, decode, uses_graphs
 from recipes.shared.vlm.batch import Batch, pack
 from recipes.shared.vlm.chat import ChatFormat, Sample
@@ -32,6 +33,7 @@ class _Row:
     # (axes,): a picture takes fewer positions than tokens, so a new token's position lags behind its index.
     lag: Tensor
     logits: Tensor  # (vocabulary,), for its next token
+    most_new_ids: int
     new_ids: list[int] = field(default_factory=list)
 
 
@@ -45,6 +47,7 @@ class GreedyDecoder:
     device: torch.device
     max_new_tokens: int
     batch_size: int
+    refuses_nan: bool = False  # a training run has its own way with a model that has diverged
 
     @property
     def prompts_at_once(self) -> int:
@@ -71,7 +74,7 @@ class GreedyDecoder:
                 enough_stopped = len(rows)
             else:
                 enough_stopped = math.ceil(len(rows) * SHARE_REPLACED)
-            cache = KeyValueCache.merged(caches, self.max_new_tokens - max(len(row.new_ids) for row in rows))
+            cache = KeyValueCache.merged(caches, min(row.most_new_ids - len(row.new_ids) for row in rows))
             self._extend(rows, cache, enough_stopped)
 
             yield from ((row.number, row.new_ids) for row in rows if self._has_ended(row))
@@ -80,7 +83,7 @@ class GreedyDecoder:
             del cache  # if no row goes on, its memory is free for the next prompts
 
     def _has_ended(self, row: _Row) -> bool:
-        return row.new_ids[-1] in self.settings.stop_ids or len(row.new_ids) == self.max_new_tokens
+        return row.new_ids[-1] in self.settings.stop_ids or len(row.new_ids) == row.most_new_ids
 
     def _read_prompts(self, prompts: Prompts) -> tuple[list[_Row], KeyValueCache]:
         batch = to_device(prompts.batch, self.device)
@@ -88,11 +91,14 @@ class GreedyDecoder:
         logits = self.model.logits(batch, last_only=True, cache=cache)  # (prompts, vocabulary)
         next_positions = batch.position_ids[:, batch.boundaries[1:] - 1] + 1  # (axes, prompts)
         lags = cache.lengths - next_positions
-        rows = zip(prompts.numbers, batch.input_ids.split(batch.lengths), lags.T, logits, strict=True)
+        self._require_finite(logits)
+        # An answer is also cut where the model's positions end.
+        rooms = [max(1, min(self.max_new_tokens, self.chat.context_length - length)) for length in batch.lengths]
+        rows = zip(prompts.numbers, batch.input_ids.split(batch.lengths), lags.T, logits, rooms, strict=True)
         return [_Row(*row) for row in rows], cache
 
     def _extend(self, rows: list[_Row], cache: KeyValueCache, enough_stopped: int) -> None:
-        """Decode until so many rows have stopped, or one has reached `max_new_tokens`."""
+        """Decode until so many rows have stopped, or one has reached its most."""
         # Each step reuses this batch, with its own ids and positions.
         dummies = [Sample(ids=[0], is_target=[False], images=[])] * len(rows)
         one_token_each = to_device(pack(dummies, self.chat, run_tower=False), self.device)
@@ -116,9 +122,14 @@ class GreedyDecoder:
             return ids
 
         new_ids = decode(latest, next_logits, pick, cache, self.settings.stop_ids, enough_stopped=enough_stopped)
+        self._require_finite(latest)  # a NaN stays in the cache, so the last step tells of the earlier ones
         for row, ids, logits in zip(rows, new_ids, latest, strict=True):
             row.new_ids += ids
             row.logits = logits
+
+    def _require_finite(self, logits: Tensor) -> None:
+        if self.refuses_nan and not logits.isfinite().all():
+            raise UserError("the model's outputs are NaN or infinite. Its weights are damaged, or its run diverged.")
 
     def _seen_ids(self, rows: list[_Row]) -> Tensor:
         """(rows, vocabulary): whether each id is in the row's prompt or its answer so far."""

@@ -1,4 +1,4 @@
-"""The first channel is heard, unless it is 40 dB or more below another."""
+"""The channels are mixed. Under --original-media the first is heard, unless it is 40 dB or more below another."""
 
 import wave
 
@@ -37,12 +37,20 @@ def test_any_number_of_channels_in_files_and_arrays(tmp_path, channels, first_pe
     pcm[:, 0] += offset
     path, floats = write_channels(tmp_path / "a.wav", pcm), pcm / 32768
     for audio in (path, path.read_bytes(), Samples(floats, RATE), Samples(floats.T, RATE)):
-        assert np.array_equal(read_audio(audio), floats[:, -1 if is_dead else 0])
+        assert np.array_equal(read_audio(audio, original=True), floats[:, -1 if is_dead else 0])
+        np.testing.assert_allclose(read_audio(audio), floats[:, int(is_dead) :].mean(1), atol=1e-6)
+
+
+def test_two_speakers_are_both_heard_and_an_inverted_side_cancels_nothing(tmp_path):
+    voice = np.round(9000 * np.sin(np.arange(8000) / 5))
+    turns = np.stack([voice * (np.arange(8000) < 4000), voice * (np.arange(8000) >= 4000)], axis=1)
+    assert np.array_equal(read_audio(write_channels(tmp_path / "a.wav", turns)), voice / 32768 / 2)
+    assert np.array_equal(read_audio(Samples([voice / 32768, -voice / 32768], RATE)), voice / 32768)
 
 
 def test_silent_empty_and_broken_channels():
     assert not read_audio(Samples(np.zeros((2, 9)), RATE)).any()
     assert len(read_audio(Samples([], RATE))) == 0
-    assert read_audio(Samples([[0, 0.5, 0], [0, np.nan, 0]], RATE)).tolist() == [0, 0.5, 0]
+    assert read_audio(Samples([[0, 0.5, 0], [0, np.nan, 0]], RATE), original=True).tolist() == [0, 0.5, 0]
     with pytest.raises(MediaError, match="not finite"):
         read_audio(Samples([[0, np.nan, 0], [0, 0.5, 0]], RATE))

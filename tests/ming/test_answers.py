@@ -29,7 +29,7 @@ from tests.launcher import launch, metrics, project_memory
 from tests.ming.helpers import MODEL, RECORDS, REFERENCE, record, train, weights, write_records
 from tests.ming.stock_models import FAMILIES
 from tests.ming.templates import FAILING
-from tests.ming.test_families import stock, stock_inputs
+from tests.ming.test_families import stock, stock_inputs, stock_text
 from tests.ming.test_forms import EXAMPLES
 from train_ming_fsdp import Config
 
@@ -56,7 +56,7 @@ def stock_answers(folder, records, placeholders=()):
         options = {"do_sample": False, "max_new_tokens": MOST_TOKENS, "suppress_tokens": barred, "use_cache": True}
         ids = model.generate(**inputs, **options)[0, inputs["input_ids"].size(1) :].tolist()
         is_cut = ids[-1] not in model.generation_config.eos_token_id
-        answers.append((processor.decode(ids if is_cut else ids[:-1], skip_special_tokens=True).strip(), is_cut))
+        answers.append((stock_text(processor, ids if is_cut else ids[:-1]), is_cut))
     return answers
 
 
@@ -258,7 +258,7 @@ def test_a_failing_score_costs_no_step(tmp_path):
     failed = train(
         tmp_path / "run", *flags, "--val-score", f"{tmp_path / 'scores.py'}:nothing", processes=2, check=False
     )
-    assert "gave None as val_nothing of" in failed.error and "Step 1 has a checkpoint" in failed.output
+    assert "val_nothing gave None for" in failed.error and "Step 1 has a checkpoint" in failed.output
     train(tmp_path / "run", *flags, processes=2)
     assert len(metrics(tmp_path / "run")) == len(metrics(tmp_path / "run", "val_exact_match")) == 1
 

@@ -13,7 +13,7 @@ from tests.launcher import launch
 from tests.ming.helpers import weights
 from tests.ming.test_answers import lines_of
 from tests.ming.test_clips import conversations, media, stock_inputs, video_model  # noqa: F401  # two are fixtures
-from tests.ming.test_families import stock
+from tests.ming.test_families import stock, stock_text
 from tests.ming_audio import helpers as hearing
 from tests.ming_audio.test_mixed_media import MIXED
 
@@ -27,7 +27,7 @@ def test_answers_about_clips_equal_stock_generate(video_model, media, family):  
     for one in records:
         inputs = stock_inputs(processor, one["messages"][:1], prompt=True)
         ids = model.generate(**inputs, do_sample=False, max_new_tokens=8, use_cache=True, **options)
-        expected.append(processor.decode(ids[0, inputs["input_ids"].size(1) :], skip_special_tokens=True).strip())
+        expected.append(stock_text(processor, ids[0, inputs["input_ids"].size(1) :]))
     parsed = [parse_conversation(one, [media]) for one in records]
     (answers,) = answer_pieces(answerer.decoder(8, batch_size=16), parsed.__getitem__, [range(len(parsed))])
     assert [answer.answer for answer in answers] == expected and len(set(expected)) > 2

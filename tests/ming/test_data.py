@@ -33,7 +33,7 @@ def test_llava_records_in_json_lines_give_the_reference_loss(tmp_path):
         images = {"image": one["images"][0] if len(one["images"]) == 1 else one["images"]} if one["images"] else {}
         return {"id": 7, "conversations": turns, **images}
 
-    train(tmp_path / "run", data=write_records(tmp_path / "llava.jsonl", map(as_llava, RECORDS)))
+    train(tmp_path / "run", "--original-media", data=write_records(tmp_path / "llava.jsonl", map(as_llava, RECORDS)))
     assert metrics(tmp_path / "run")[0]["loss"] == approx(EXPECTED["corrected"]["mean_loss"], rel=1e-5)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 import torch
@@ -34,6 +35,12 @@ SAMPLES = [*RECORDS, record("Say <image> it", "Done.", images=["images/b.png"], 
 
 def on_white(image):
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
+def stock_text(processor, ids):
+    """An answer, without the tokens that give these tiny models' conversations their structure."""
+    structure = r"<\|(im_|vision_|image_|video_|endoftext)\w*\|>|<(image|end_of_utterance|fake_\w+|global-img|row_\w+)>"
+    return re.sub(structure, "", processor.decode(ids)).strip()
 
 
 def stock_inputs(processor, messages, images, prompt=False):
@@ -122,7 +129,7 @@ def test_answers_equal_stock_greedy_generation(stock_model, family):
     inputs = stock_inputs(processor, sample["messages"][:1], sample["images"], prompt=True)
     stop = processor.tokenizer.eos_token_id
     ids = stock(folder).generate(**inputs, do_sample=False, max_new_tokens=12, eos_token_id=stop, use_cache=True)
-    expected = processor.decode(ids[0, inputs["input_ids"].size(1) :], skip_special_tokens=True).strip()
+    expected = stock_text(processor, ids[0, inputs["input_ids"].size(1) :])
     assert expected
     assert Answerer(folder).answer(parse_conversation(sample, [REFERENCE]), max_new_tokens=12) == expected
 
@@ -136,7 +143,7 @@ def test_ask_puts_the_system_message_and_the_pictures_first_and_cuts_the_answer(
     flags = ("--load", folder, "--system", "Be brief.", "--question", "Which?", "--max-new-tokens", 8)
     output = launch("recipes.ming.ask", *flags, "--image", *(REFERENCE / name for name in images)).output
     # transformers may print a warning first.
-    assert output.splitlines()[-1] == processor.decode(ids, skip_special_tokens=True).strip() and len(ids) == 8
+    assert output.splitlines()[-1] == stock_text(processor, ids) and len(ids) == 8
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl", "qwen3_vl"])

@@ -73,15 +73,38 @@ def test_a_very_narrow_picture_trains(stock_model, tmp_path, family, size):
     assert len(pack([sample], chat, False).image_positions) == sample.ids.count(chat.image_token_id) > 0
 
 
-def test_transparency_lies_on_white_except_for_ming_which_counts_it(stock_model, tmp_path):
-    _, chat = load(stock_model("qwen3_vl"))
-    assert chat.load_picture(FAILING / "transparent-chart.png").getpixel((0, 0)) == (255, 255, 255)
-    Image.new("RGBA", (60, 60), "red").save(tmp_path / "opaque.png")
-    pictures = [FAILING / "transparent-chart.png", FAILING / "narrow.png", tmp_path / "opaque.png"]
+def test_transparency_lies_on_white_and_a_narrow_picture_is_counted(stock_model, tmp_path):
+    for folder in (MODEL, stock_model("qwen3_vl")):
+        assert load(folder)[1].load_picture(FAILING / "transparent-chart.png").getpixel((0, 0)) == (255, 255, 255)
+    pictures = [FAILING / "transparent-chart.png", FAILING / "narrow.png"]
     records = [record("<image>", "A", images=[str(path)]) | {"rejected_response": "B"} for path in pictures]
     output = train(tmp_path / "run", "--check", data=write_records(tmp_path / "data.jsonl", records)).output
-    assert "1 picture: transparent in places" in output and "1 picture: too narrow" in output
-    assert "`rejected_response` (3)" in output and "train_dpo.py" in output
+    assert "1 picture: too narrow" in output
+    assert "`rejected_response` (2)" in output and "train_dpo.py" in output
+
+
+def test_ming_trains_on_what_a_viewer_shows_unless_the_originals_rule_is_asked_for(tmp_path):
+    shown = np.full((56, 112, 3), 255, np.uint8)
+    shown[8:20, 8:60], shown[30:40, 70:90] = 0, (200, 0, 0)
+    Image.fromarray(shown).save(tmp_path / "shown.png")
+    is_ink = (shown < 255).any(2, keepdims=True)
+    Image.fromarray(np.dstack([shown * is_ink, 255 * is_ink]).astype(np.uint8)).save(tmp_path / "clear.png")
+    (exif := Image.Exif())[0x0112] = 6
+    Image.fromarray(np.rot90(shown)).save(tmp_path / "turned.png", exif=exif)
+    data = {}
+    for name in ("shown", "clear", "turned"):
+        one = record("<image>", "A", images=[str(tmp_path / f"{name}.png")])
+        data[name] = write_records(tmp_path / f"{name}.jsonl", [one])
+
+    def losses(run, *more):
+        train(tmp_path / run, "--lr", 0, "--val-path", data["turned"], *more, data=data["clear"])
+        return metrics(tmp_path / run)[0]["loss"], metrics(tmp_path / run, "val_loss")[0]["val_loss"]
+
+    model, chat = load()
+    sample = chat.encode(parse_conversation(json.loads(data["shown"].read_text()), [tmp_path]), 4096)
+    right = pytest.approx(-model(pack([sample], chat, run_tower=False)).log_probs.mean().item(), rel=1e-5)
+    assert losses("default") == (right, right)
+    assert right not in losses("original", "--original-media")
 
 
 @pytest.mark.parametrize(("family", "most"), [("ming", 4000), ("smolvlm", 4096), ("qwen2_5_vl", 4000)])

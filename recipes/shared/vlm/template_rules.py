@@ -11,6 +11,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from common.errors import UserError
+from recipes.shared.messages import AUDIO_MARK, IMAGE_MARK, VIDEO_MARK
 
 Message = dict[str, Any]  # as chat templates take it: a role, and content as text or as a list of parts
 
@@ -87,7 +88,10 @@ class TemplateRules:
         for token in self.tokenizer.get_added_tokens_decoder().values():
             text = token.content
             is_written = text in written and text[:1] in "<[" and not REASONING.search(text)
-            is_mark = token.special and MEDIA_AND_LIMITS.search(text) if self.guesses_by_name else text in self.marks
+            if self.guesses_by_name:
+                is_mark = token.special and bool(MEDIA_AND_LIMITS.search(text))
+            else:
+                is_mark = text in (*self.marks, IMAGE_MARK, VIDEO_MARK, AUDIO_MARK)  # the last are those of a record
             if is_written or is_mark or text in self.named_tokens:
                 tokens.append(text)
         return tokens
