@@ -180,7 +180,7 @@ def time_large_model(folder: Path) -> tuple[list[Seconds], list[Seconds]]:
     messages = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
     records = written(folder / "data.jsonl", [{"messages": messages}], 4)
     flags = ["--load", folder / "model", "--data-path", records, "--val-path", records, "--save", folder / "run"]
-    flags += ["--lora-rank", 16, "--precision", "bf16", "--global-batch-size", 2]
+    flags += ["--lora-rank", 16, "--precision", "bf16", "--global-batch-size", 2, "--val-split", "record"]
     phases = time_script("train_ming_fsdp.py", flags, folder)
     ask = ["--load", folder / "run", "--question", "Why?", "--max-new-tokens", 4, "--precision", "bf16"]
     return [phases], [time_tools("ming", folder / "run", {"ask": ask})]

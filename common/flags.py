@@ -58,6 +58,8 @@ class LoraFlags:
     """The adapters' output is scaled by alpha / rank. Default: twice the rank."""
     lora_dropout: float = 0.0
     """Dropout on the adapters' input."""
+    merge_rounding: Literal["stochastic", "nearest"] = field(default="stochastic", kw_only=True)
+    """If --load is a peft adapter: how the merged weights are rounded to bf16. The nearest loses small updates."""
 
 
 @dataclass
@@ -75,6 +77,8 @@ class ReadingFlags:
     """How many samples of a file may be skipped for unreadable media. Default: 1%, or none under --check."""
     original_media: bool = field(default=False, kw_only=True)
     """Read pictures, sound and clips with the faults of the recipe's original code, to reproduce its numbers."""
+    former_token_rules: bool = field(default=False, kw_only=True)
+    """As earlier releases did: spell out special tokens that are named like placeholders, and train no token's row."""
 
     # --- Before a long run
     check: bool = False
@@ -180,6 +184,10 @@ class RunFlags:
     """Remove the checkpoints once the run has finished, except the best."""
     keep_best: str | None = None
     """Also keep the checkpoint with the best value of this validation metric, such as val_loss."""
+    export_best: bool = field(default=False, kw_only=True)
+    """Export the step that --keep-best has kept, instead of the last."""
+    export_rounding: Literal["auto", "nearest", "stochastic"] = field(default="auto", kw_only=True)
+    """How trained weights return to their files' type. auto: in whichever way keeps what the run has gained."""
     resume_from: Path | None = None
     """Branch from a checkpoint into a new --save. To resume a run, only rerun its command."""
 
@@ -193,7 +201,7 @@ class RunFlags:
 
     # --- Validation and logs
     eval_every: int = 0
-    """Steps between validations. 0: only the one that always follows the last step."""
+    """Steps between validations. 0: only after the last step, or with --keep-best after each tenth of the run."""
     log_every: int = 1
     """Steps between lines on the console. metrics.jsonl gets every step."""
     report_to: tuple[Literal["tensorboard", "wandb", "none"], ...] = ()
@@ -223,11 +231,16 @@ class CommonFlags(LoraFlags, ReadingFlags, BatchFlags, OptimizerFlags, DeviceFla
         | {"shard_within_node", "collective_timeout", "save_every", "save_minutes", "keep_last", "keep_best"}
         | {"stop_after", "time_limit", "max_bad_steps", "max_bad_samples", "cache_dir", "profile"}
         | {"save_only_model", "log_every", "compile", "devices"}
-        | {"expert_parallel", "context_parallel", "offload", "device_memory"}
+        | {"expert_parallel", "context_parallel", "offload", "device_memory", "export_best", "export_rounding"}
     )
     leave_results_alone: ClassVar[frozenset[str]] = flags_allowed_to_change_on_resume  # its released name
     # A run that began under one of these values keeps it. So does a run from before the flag existed.
-    former_defaults: ClassVar[Mapping[str, Any]] = {"original_media": True, "val_split": "record"}
+    former_defaults: ClassVar[Mapping[str, Any]] = {
+        "original_media": True,
+        "former_token_rules": True,
+        "val_split": "record",
+        "merge_rounding": "nearest",
+    }
     validation_metrics: ClassVar[tuple[str, ...]] = ("val_loss",)
     flag_aliases: ClassVar[Mapping[str, str]] = {}  # the original's name for a flag, and ours
     flags_taking_several_files: ClassVar[tuple[str, ...]] = ("data_path", "val_path")
@@ -276,6 +289,8 @@ class CommonFlags(LoraFlags, ReadingFlags, BatchFlags, OptimizerFlags, DeviceFla
             parse_duration(self.time_limit)
         if self.keep_best:
             self._check_keep_best(self.keep_best)
+        elif self.export_best:
+            raise UserError("--export-best needs a metric to rank by, as in --keep-best val_loss.")
         for tracker in self.report_to:
             if tracker != "none" and importlib.util.find_spec(tracker) is None:
                 raise UserError(f"--report-to {tracker} needs that package: pip install {tracker}")

@@ -16,6 +16,7 @@ with start_job(Config, __doc__) as (cfg, world):           # reads the flags, an
 Every rank must make each of these calls, or the others wait for it forever.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,9 +27,12 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from common.checkpointing.checkpoint_folder import best_of, survey
 from common.checkpointing.checkpoints import Checkpoints
-from common.checkpointing.export import TrainedWeights, export_on_main
+from common.checkpointing.export import TrainedWeights, WeightsOfStep, export_on_main
 from common.checkpointing.free_space import check_disk
+from common.checkpointing.model_card import serving_advice
+from common.checkpointing.origin import origin_of, weights_in
 from common.checkpointing.rescue import ValidationRescue
 from common.checkpointing.run import Run, checked_save_folder, open_run
 from common.command_line import parse_flags
@@ -41,7 +45,7 @@ from common.distributed.sharding import distribute, reshard
 from common.distributed.stopping import StopRequests
 from common.distributed.tuning import should_compile, tune_blocks, tuned_modules
 from common.distributed.world import World, join_world
-from common.flags import CommonFlags, common_flag
+from common.flags import CommonFlags, common_flag, compute_dtype
 from common.pretrained.lora import initialise_lora
 from common.pretrained.model_files import forget_opened
 from common.pretrained.model_folder import Weights
@@ -117,8 +121,20 @@ class StartingModel(ABC):
         assert ranks == 1
 
     def export(self, run: Run) -> None:
-        export_on_main(self.model, self.world, lambda trained: self.write_export(trained, run))
-        self.world.print(f"The trained model is in {run.folder}")
+        """The weights that the model has now, or under --export-best those of the best checkpoint."""
+        world, checkpoints = self.world, self.world.on_main(lambda: survey(run.folder / "checkpoints")[0])
+        best = best_of(checkpoints, run.cfg.keep_best) if run.cfg.export_best else None
+        if best and best.step != run.total_steps:
+            reshard(self.model)
+            world.on_main(lambda: self.write_export(weights_in(best), run))
+            world.print(f"Step {best.step} had the best {run.cfg.keep_best}, and is exported.")
+        else:
+            scores = next((one.state["scores"] for one in checkpoints if one.step == run.total_steps), {})
+            origin = world.on_main(lambda: origin_of(run.record, run.total_steps, scores, run.folder))
+            export_on_main(self.model, world, lambda trained: self.write_export(WeightsOfStep(trained, origin), run))
+        world.print(f"The trained model is in {run.folder}")
+        if advice := world.on_main(lambda: serving_advice(run.folder)):
+            world.print(advice)
 
 
 class Work(NamedTuple):
@@ -147,6 +163,7 @@ def start_run(start: StartingModel, data: Any, work: Work | None = None) -> Run 
     run = open_run(start.cfg, start.world, data, fingerprints)
     if run is None:
         return None
+    run.record["precision"] = "bf16" if compute_dtype(run.cfg.precision, run.world.device) == torch.bfloat16 else "fp32"
     check_disk(run, start.model, start.weights)
     job = _projected(start, data, work) if work else None
     settle_pass_size(run, job)
@@ -196,9 +213,7 @@ class Loop:
         self._scores: dict[str, float] = {}  # likewise
         self._has_warned_of_best = False
         if run.cfg.keep_best and not (run.cfg.eval_every or run.cfg.dry_run):
-            run.world.print(
-                "warning: only the last step is validated, so --keep-best has no choice. Give --eval-every."
-            )
+            run.cfg.eval_every = math.ceil(run.total_steps / 10)  # or there would be nothing to choose from
 
     @property
     def unvalidated_step(self) -> int | None:

@@ -1,18 +1,23 @@
 """The files of a model that its export copies as they are."""
 
 import shutil
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
+from transformers import GenerationConfig
+
 from common.checkpointing.run_folder import RUN_FILES, is_run_folder
+from common.data.text_files import read_json_object
 from common.errors import list_problems
+from common.files import write_json
 from common.pretrained.model_folder import PROCESSOR_FILES, processor_files
 from common.pretrained.weight_copies import loaded_files, second_copies
 
 LEFT_OUT = [
     ".*",
     "adapter",  # an earlier run's adapter is merged into its weights
+    *("all_results.json", "eval_results.json", "train_results.json"),  # a Trainer's scores of the starting model
     *RUN_FILES,  # whoever wrote them, they would replace this run's own
     *PROCESSOR_FILES,  # they come from the processor's folder, which may be another
 ]
@@ -30,6 +35,20 @@ def copy_companions(model: Path, weight_files: Container[Path], processor: Path,
             shutil.copyfile(path, target)
     for path in processor_files(processor):
         shutil.copyfile(path, staging / path.name)
+
+
+def list_stop_ids(staging: Path, stop_ids: Collection[int]) -> None:
+    """A base model's settings know only the end of a document, so `generate` would run past the end of a turn."""
+    path = staging / "generation_config.json"
+    if path.exists():
+        settings = read_json_object(path)
+    else:  # transformers would take them from the model's config
+        settings = GenerationConfig.from_model_config(read_json_object(staging / "config.json")).to_diff_dict()
+    listed = settings.get("eos_token_id")
+    listed = [] if listed is None else listed if isinstance(listed, list) else [listed]
+    if missing := sorted(set(stop_ids) - set(listed)):
+        settings.pop("_from_model_config", None)  # with that key, transformers 4 may go back to the model's config
+        write_json(path, settings | {"eos_token_id": [*listed, *missing]})
 
 
 def companions(model: Path) -> list[Path]:

@@ -4,28 +4,30 @@ In `write_export`, each weight file keeps its source's header, so names, shapes,
 construction. Tensors that did not train are copied as bytes, whether or not we ever loaded them.
 """
 
+import math
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from common.checkpointing.companions import copy_companions, files_under
+from common.checkpointing.companions import copy_companions, files_under, list_stop_ids
 from common.checkpointing.export_check import check_export
-from common.checkpointing.rounding import round_stochastically
+from common.checkpointing.model_card import Origin, write_card
 from common.checkpointing.run_folder import is_run_folder
 from common.data.workers import every_core
+from common.distributed.quantized import Packing, packings_of
 from common.distributed.sharding import reshard
 from common.distributed.world import World
 from common.errors import UserError, list_problems
-from common.files import flush_to_disk, make_folder, share_like_its_folder
+from common.files import flush_to_disk, make_folder, share_like_its_folder, write_json
 from common.pretrained.adapter_folder import MergedFolder
 from common.pretrained.export_record import write_record
-from common.pretrained.lora import is_lora_weight, lora_update, save_adapter
+from common.pretrained.lora import finish_adapter, is_lora_weight, lora_update, save_adapter, tied_names
 from common.pretrained.model_files import require_unchanged_files
 from common.pretrained.model_folder import (
     FLOAT_TYPES,
@@ -36,6 +38,7 @@ from common.pretrained.model_folder import (
     write_tensor,
 )
 from common.pretrained.new_tokens import CHOSEN, ResizedTables
+from common.pretrained.rounding import round_stochastically
 from common.pretrained.weights import READ_ELEMENTS, Layout
 
 TrainedWeights = Iterable[tuple[str, Tensor]]  # each parameter that requires a gradient, whole
@@ -47,6 +50,21 @@ COPY_BYTES = 2**23
 # What `staged` checks the export under way against.
 _expected_shapes: dict[str, tuple[int, ...]] = {}
 _trained_keys: set[str] = set()
+
+
+@dataclass
+class WeightsOfStep:
+    """`TrainedWeights` that know their run. Its flags say how they are rounded, and the model card describes it."""
+
+    tensors: TrainedWeights
+    origin: Origin
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        return iter(self.tensors)
+
+
+def origin_of_weights(trained: TrainedWeights) -> Origin | None:
+    return trained.origin if isinstance(trained, WeightsOfStep) else None
 
 
 def export_on_main(model: nn.Module, world: World, write: Callable[[TrainedWeights], None]) -> None:
@@ -77,12 +95,17 @@ def write_export(
     folder: Path,
     record: tuple[str, Mapping[str, Any]] | None = None,
     *,
-    rounding: str = "nearest",
+    stop_ids: Collection[int] = (),
+    adapted_class: str | None = None,
 ) -> None:
-    """In the source's own layout, with any `record`: a recipe's name and content. `model` itself needs no weights."""
+    """In the source's own layout, with any `record`: a recipe's name and content. `model` itself needs no weights.
+
+    `stop_ids` are the tokens that training has put at the end of an answer.
+    """
     with staged(folder) as staging:
         expect_tensors(source.tensors)
         copy_companions(source.path, source.shards, processor, staging)
+        list_stop_ids(staging, stop_ids)
         if record:
             write_record(staging, *record)
 
@@ -95,15 +118,27 @@ def write_export(
         merged = source.changes.keys() if isinstance(source, MergedFolder) else set()
         _copy_unchanged(source, changed, staging)
         for key in merged - changed:
-            write(key, source.read(key))
+            write(key, round_stochastically(source.read(key), FLOAT_TYPES[source.tensors[key].dtype], key))
         for name, whole in changed_weights(model, trained, source, layout, staging):
-            if rounding == "stochastic":
-                whole = round_stochastically(whole, FLOAT_TYPES[source.tensors[layout[name][0].keys[0]].dtype], name)
             for stored in layout[name]:
                 for key, rows in zip(stored.keys, whole.chunk(len(stored.keys)), strict=True):
                     write(key, rows.mT if stored.transposed else rows)
         if isinstance(source, MergedFolder) and (staging / "adapter").exists():
-            source.add_own_adapter_to(staging / "adapter", layout)
+            source.add_own_adapter_to(staging / "adapter", layout, tied_names(model))
+        describe_export(staging, source.path, trained, adapted_class)
+
+
+def describe_export(staging: Path, base: Path, trained: TrainedWeights, adapted_class: str | None = None) -> None:
+    """The last step inside `staged`. `base` is the starting model's folder."""
+    written = ModelFolder(staging)
+    is_narrowed = {written.config.get("dtype"), written.config.get("torch_dtype")} & {"bfloat16", "float16"}
+    if is_narrowed and {written.tensors[key].dtype for key in _trained_keys} == {"F32"}:
+        # transformers loads in the config's type, and would round float32 weights back to where they began.
+        types = dict.fromkeys(written.config.keys() & {"dtype", "torch_dtype"}, "float32")
+        write_json(staging / "config.json", written.config | types)
+    if (staging / "adapter").exists():
+        finish_adapter(staging / "adapter", base, adapted_class)
+    write_card(staging, base, origin_of_weights(trained))
 
 
 def write_resized(
@@ -138,38 +173,72 @@ def expect_tensors(specs: Mapping[str, TensorSpec]) -> None:
 
 
 def changed_keys(model: nn.Module, layout: Layout) -> set[str]:
-    changed = [name for name in layout if model.get_parameter(name).requires_grad or name.endswith(ADAPTED)]
+    changed = [name for name in layout if model.get_parameter(name).requires_grad or _is_rebuilt(model, name)]
     return {key for name in changed for stored in layout[name] for key in stored.keys}
 
 
 def changed_weights(
     model: nn.Module, trained: TrainedWeights, source: Weights, layout: Layout, staging: Path
 ) -> Iterator[tuple[str, Tensor]]:
-    """What trained in full, then the weights that LoRA is merged into. Also saves the adapter."""
-    merged, adapter = [name for name in layout if name.endswith(ADAPTED)], {}
+    """What trained in full, then the weights that LoRA is merged into, rounded for the files. Saves the adapter."""
+    origin = origin_of_weights(trained)
+    rounding = origin.record["flags"].get("export_rounding", "auto") if origin else "auto"
+    has_used_bf16 = origin is not None and origin.compute_dtype == torch.bfloat16
+
+    def rounded(name: str, whole: Tensor, is_merged: bool) -> Tensor:
+        # Under bf16, a weight that trains has been used at its nearest value all along, so that is the trained model.
+        if rounding == "nearest" or (rounding == "auto" and has_used_bf16 and not is_merged):
+            return whole
+        key = layout[name][0].keys[0]
+        return round_stochastically(whole, FLOAT_TYPES[source.tensors[key].dtype], key)
+
+    rebuilt, adapter = [name for name in layout if _is_rebuilt(model, name)], {}
     _trained_keys.update(key.partition(":")[0] for key in changed_keys(model, layout))  # a suffix names some rows
     awaited = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    device = torch.device("cpu")
     for name, whole in trained:
         awaited.discard(name)
-        if merged:
+        device = whole.device
+        if rebuilt:
             adapter[name] = whole if is_lora_weight(name) else whole.cpu()  # so they are merged on the device
-        if not is_lora_weight(name):
-            yield name, whole
+        if not (is_lora_weight(name) or name.endswith(ADAPTED)):
+            yield name, rounded(name, whole, is_merged=False)
     if missing := sorted(awaited - layout.keys()):
         raise UserError(list_problems("the checkpoint lacks these adapters, which its flags call for:", missing))
     for name in sorted(awaited):  # an edited script froze them, which an export tool cannot tell from its flags
-        stored = layout[name][0]
-        whole = torch.cat([source.read(key) for key in stored.keys])
-        yield name, whole.mT if stored.transposed else whole
-    for name in merged:  # onto the stored weight, which may be more exact than the bf16 one in memory
-        weight = lora_update(model, name, adapter)
-        rows_at_once = max(1, READ_ELEMENTS // weight.size(1))
-        for start in range(0, len(weight), rows_at_once):
-            stored_rows = source.read(layout[name][0].keys[0], start, start + rows_at_once)
-            weight[start : start + rows_at_once] += stored_rows.to(weight.device)
-        yield name, weight
-    if merged:
+        yield name, _starting_weight(model, name, source, layout, device)
+    for name in rebuilt:
+        # The stored weight may be more exact than the bf16 one in memory. A script may also have unfrozen it.
+        weight = adapter[name] if name in adapter else _starting_weight(model, name, source, layout, device)
+        if name.endswith(ADAPTED):
+            weight = lora_update(model, name, adapter).add_(weight.to(device))
+        yield name, rounded(name, weight, is_merged=True)
+    if rebuilt:
         save_adapter(model, adapter, staging / "adapter")
+
+
+def _is_rebuilt(model: nn.Module, name: str) -> bool:
+    return name.endswith(ADAPTED) or _quantization_of(model, name) is not None
+
+
+def _quantization_of(model: nn.Module, name: str) -> Packing | None:
+    owner, _, own_name = name.rpartition(".")
+    packing = packings_of(model.get_submodule(owner)).get(own_name)
+    return packing if isinstance(packing, Packing) else None
+
+
+def _starting_weight(model: nn.Module, name: str, source: Weights, layout: Layout, device: torch.device) -> Tensor:
+    """Under --quantize-frozen, with the values that the adapters were fitted to and that validation has seen."""
+    stored, packing = layout[name][0], _quantization_of(model, name)
+    pieces = []
+    for key in stored.keys:
+        length, *row_shape = source.tensors[key].shape
+        rows_at_once = max(1, READ_ELEMENTS // math.prod(row_shape))
+        for start in range(0, length, rows_at_once):
+            rows = source.read(key, start, start + rows_at_once).to(device)
+            rows = rows.mT if stored.transposed else rows
+            pieces.append(packing.unpack(packing.pack(rows, model.get_parameter(name).dtype)) if packing else rows)
+    return torch.cat(pieces)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from common.files import digest, file_fingerprint, write_json
 from common.pretrained.lora import name_without_lora, outermost_modules
 from common.pretrained.model_files import note_opened
 from common.pretrained.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFolder
+from common.pretrained.rounding import round_stochastically
 from common.pretrained.weights import Layout
 
 PREFIX = "base_model.model."  # of every key in peft's file
@@ -120,7 +121,8 @@ class MergedFolder(ModelFolder):
 
     def __init__(self, base: Path, base_name: str, adapter: Adapter, key_of: Callable[[str, Size], str]) -> None:
         super().__init__(base)
-        self.base_name, self.adapter, self.key_of = base_name, adapter, key_of
+        self.adapter, self.key_of = adapter, key_of
+        self.rounds_to = torch.float32  # set to the type that the model computes in
         self.changes: dict[str, Change] = {}  # by key
         self.names: dict[str, str] = {}  # what the adapter calls each key
         problems = []
@@ -144,17 +146,17 @@ class MergedFolder(ModelFolder):
         return key
 
     def read(self, key: str, start: int = 0, stop: int | None = None) -> Tensor:
-        """A merged weight is float32, so that it is rounded only once."""
+        """A merged weight is rounded stochastically, since the nearest bf16 is often the base's own weight."""
         change = self.changes.get(key, Change())
         rows = super().read(key, start, stop) if change.whole is None else change.whole[start:stop]
         if change.up is None or change.down is None:
             return rows
-        return rows.float() + change.up[start:stop] @ change.down
+        return round_stochastically(rows.float() + change.up[start:stop] @ change.down, self.rounds_to, key, start)
 
     def fingerprint(self) -> str:
         return digest([super().fingerprint(), self.adapter.fingerprint()])
 
-    def add_own_adapter_to(self, folder: Path, layout: Layout) -> None:
+    def add_own_adapter_to(self, folder: Path, layout: Layout, tied: Mapping[str, str]) -> None:
         """Rewrite an adapter that was trained on the merged weights as one for the base, which peft can then load."""
         names = {}  # today's names for the keys, since the earlier adapter may use those of an older transformers
         for name, (stored, *_) in layout.items():
@@ -166,7 +168,10 @@ class MergedFolder(ModelFolder):
         for key in sorted(self.changes.keys() | later_changes.keys()):
             change = self.changes.get(key, Change()).then(later_changes.get(key, Change()))
             changes[names.get(key) or self.names[key]] = change
-        _write_adapter(folder, changes, later.config | {"base_model_name_or_path": self.base_name})
+        for name, first in tied.items():
+            if first in changes and (table := changes[first].whole) is not None:
+                changes[name] = Change(whole=table.clone())
+        _write_adapter(folder, changes, later.config)
 
 
 def _write_adapter(folder: Path, changes: Mapping[str, Change], config: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """LoRA through peft, so that the adapters load wherever peft does."""
 
 import copy
+import shutil
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,7 +15,10 @@ from torch import Tensor, nn
 
 from common.data.text_files import read_json_object
 from common.distributed.sharding import fill_rows, local_rows
+from common.files import write_json
 from common.flags import LoraFlags
+from common.pretrained.hub import hub_origin
+from common.pretrained.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROCESSOR_FILES
 from common.pretrained.new_tokens import NEW_ROWS
 
 
@@ -41,7 +45,6 @@ def add_peft_layers(model: nn.Module, targets: list[str], cfg: LoraFlags, use_rs
     inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
     # peft shortens a long list to endings, which could match towers that only the full model has.
     config.target_modules = targets
-    config.base_model_name_or_path = cfg.load
 
 
 def lora_flags(recorded: Mapping[str, Any]) -> LoraFlags:
@@ -98,26 +101,45 @@ def save_adapter(model: nn.Module, trained: Mapping[str, Tensor], folder: Path) 
     """peft's files. Modules that trained in full go in too, so that base plus adapter is the export."""
     config: Any = copy.copy(model.peft_config["default"])  # type: ignore[index]
     config.inference_mode = True
+    copies = {name: trained[first].clone() for name, first in tied_names(model).items() if first in trained}
+    trained = {**trained, **copies}
     whole = [name for name in trained if not is_lora_weight(name) and not name.startswith(f"{NEW_ROWS}.")]
-    config.modules_to_save = outermost_modules({name.rpartition(".")[0] for name in whole})
+    modules = {name.rpartition(".")[0] for name in whole}
+    config.modules_to_save = outermost_modules({name for name in modules if not name.endswith(".base_layer")})
     names = {name: name.replace(".default.", ".") for name in trained}
     if (rows := getattr(model, NEW_ROWS, None)) is not None:
         config.trainable_token_indices = dict.fromkeys(rows.tables.values(), rows.id_list)
         names |= {f"{NEW_ROWS}.{n}": f"{path}.token_adapter.trainable_tokens_delta" for n, path in rows.tables.items()}
-    config.save_pretrained(folder, auto_mapping_dict=_auto_mapping(folder.parent / "config.json"))
+    config.save_pretrained(folder)
     tensors = {f"base_model.model.{names[name]}": value for name, value in trained.items()}
-    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+
+
+def tied_names(model: nn.Module) -> dict[str, str]:
+    """For each further name of a parameter, its first. peft unties what it replaces, so an adapter must hold both."""
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    every_name = model.named_parameters(remove_duplicate=False)
+    return {name: first_names[parameter] for name, parameter in every_name if name != first_names[parameter]}
+
+
+def finish_adapter(folder: Path, base: Path, adapted_class: str | None = None) -> None:
+    """Lets peft and `pipeline` load an export's adapter by its folder alone, from any working directory.
+
+    `adapted_class` is the class of transformers that it fits, if not the one that the export's config.json names.
+    """
+    export, config = folder.parent, read_json_object(folder / ADAPTER_CONFIG)
+    config["base_model_name_or_path"], config["revision"] = hub_origin(base) or (str(base.resolve()), None)
+    # With a class and no `task_type`, both AutoPeftModel and AutoPeftModelForCausalLM load it.
+    name = adapted_class or (read_json_object(export / "config.json").get("architectures") or [""])[0]
+    if hasattr(transformers, name):
+        config["auto_mapping"] = {"base_model_class": name, "parent_library": "transformers"}
+    write_json(folder / ADAPTER_CONFIG, config)
+    for pattern in (*PROCESSOR_FILES, "generation_config.json"):
+        for path in export.glob(pattern):
+            shutil.copyfile(path, folder / path.name)
 
 
 def outermost_modules(names: set[str]) -> list[str] | None:
     """For peft's `modules_to_save`, since it cannot load a module that is listed within another."""
     inside_another = tuple(f"{name}." for name in names)
     return sorted(name for name in names if not name.startswith(inside_another)) or None
-
-
-def _auto_mapping(export_config: Path) -> dict[str, str] | None:
-    """The base model's class, which peft's own `save_pretrained` records and `AutoPeftModel` needs."""
-    names = read_json_object(export_config).get("architectures") if export_config.exists() else None
-    if not names or not hasattr(transformers, names[0]):
-        return None
-    return {"base_model_class": names[0], "parent_library": "transformers"}

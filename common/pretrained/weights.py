@@ -81,6 +81,11 @@ def load_unsharded(
 ) -> None:
     """A whole model onto one device, with its frozen weights in `dtype`."""
     layout = match_layout(model, source, stored_as)
+    if hasattr(source, "rounds_to"):  # it merges an adapter into what it reads
+        source.rounds_to = dtype
     set_storage_dtypes(model, dtype)
     allocate(model, device)
     load_weights(model, source, layout)
+    # Such a model would give empty answers or noise, without an error. `aminmax` passes a NaN on and copies nothing.
+    if damaged := [name for name in layout if not torch.stack(model.get_parameter(name).aminmax()).isfinite().all()]:
+        raise UserError(list_problems(f"these weights of {source.path} hold NaN or infinity:", damaged))

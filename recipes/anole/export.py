@@ -9,8 +9,8 @@ from pathlib import Path
 import tyro
 
 from common.checkpointing.checkpoint_folder import open_checkpoint
-from common.checkpointing.checkpoints import read_weights
 from common.checkpointing.export import check_export_folder
+from common.checkpointing.origin import weights_in
 from common.command_line import parse_flags
 from common.errors import exit_on_user_error
 from common.pretrained.lora import lora_flags
@@ -42,7 +42,7 @@ def main(cfg: Config) -> None:
     model = Anole(source, flags["mode"], lora_flags(flags))
     layout = match_layout(model, source, model.stored_as)
     row_format = model.row_format_after(flags["row_format"])
-    export_anole(model, read_weights(checkpoint), source, layout, row_format, cfg.save)
+    export_anole(model, weights_in(checkpoint, model), source, layout, row_format, cfg.save)
     print(f"The model of step {checkpoint.step} is in {cfg.save}")
 
 

@@ -11,6 +11,7 @@ from common.checkpointing.export import (
     changed_keys,
     changed_weights,
     copy_companions,
+    describe_export,
     expect_tensors,
     staged,
 )
@@ -101,6 +102,7 @@ def export_anole(
                 whole = _with_image_rows(source, whole)
             place = places[key.removesuffix(SHARED)]
             write_tensor(place, whole.expand(place.shape))  # repeats a shared norm for each head
+        describe_export(staging, source.path, trained)
 
 
 def write_hub(source: Source, folder: Path, left_empty: Container[str] = ()) -> dict[str, StoredTensor]:

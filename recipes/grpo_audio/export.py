@@ -9,8 +9,8 @@ from pathlib import Path
 import tyro
 
 from common.checkpointing.checkpoint_folder import open_checkpoint
-from common.checkpointing.checkpoints import read_weights
 from common.checkpointing.export import check_export_folder
+from common.checkpointing.origin import weights_in
 from common.command_line import parse_flags
 from common.errors import exit_on_user_error
 from common.pretrained.hub import find_folder
@@ -41,7 +41,7 @@ def main(cfg: Config) -> None:
     trained_parts = {part_of(name) for name in checkpoint.state["trained"]}
     model = AudioLM(source, trained_parts, lora_flags(flags))
     layout = match_layout(model, source, model.stored_as)
-    trained, conversations = read_weights(checkpoint), flags.get("conversations", False)
+    trained, conversations = weights_in(checkpoint, model), flags.get("conversations", False)
     export_audio_model(model, trained, layout, flags["reward_format"], cfg.save, conversations=conversations)
     print(f"The model of step {checkpoint.step} is in {cfg.save}")
 

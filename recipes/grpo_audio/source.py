@@ -1,21 +1,22 @@
 """Loading a model, sharded or whole, and writing the trained one."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from common.checkpointing.export import TrainedWeights, write_export
-from common.data.text_files import read_json_object
 from common.distributed.sharding import plain_forward, shard
 from common.distributed.tuning import should_compile, tune_blocks, tuned_modules
 from common.distributed.world import World
 from common.errors import UserError
-from common.files import write_json
 from common.flags import CommonFlags
 from common.pretrained.export_record import read_record
 from common.pretrained.hub import find_folder_once
 from common.pretrained.model_folder import ModelFolder
+from common.pretrained.vocabulary import Vocabulary
 from common.pretrained.weights import Layout, load_unsharded, load_weights, match_layout
+from recipes.grpo_audio.chat_text import END_TOKEN
 from recipes.grpo_audio.flags import AudioFlags
 from recipes.grpo_audio.model import AudioLM
 
@@ -74,12 +75,10 @@ def export_audio_model(
 ) -> None:
     """Writes the source's own layout, with a record of how rows were read. `model` itself needs no weights."""
     settings = {"reward_format": reward_format} | ({"conversations": True} if conversations else {})
-    write_export(model, trained, model.source, layout, model.source.path, folder, ("grpo-audio", settings))
-    if model.family.adapted_class and hasattr(model, "peft_config"):
-        # AutoPeftModel builds this class. On the whole model it would find none of the adapters' weights.
-        path = folder / "adapter/adapter_config.json"
-        base = {"base_model_class": model.family.adapted_class, "parent_library": "transformers"}
-        write_json(path, read_json_object(path) | {"auto_mapping": base})
+    source, record = model.source, ("grpo-audio", settings)
+    vocabulary = Vocabulary(source.path)
+    options: Any = {"stop_ids": [vocabulary.id_of(END_TOKEN)], "adapted_class": model.family.adapted_class}
+    write_export(model, trained, source, layout, source.path, folder, record, **options)
 
 
 def recorded_format(folder: Path) -> str | None:

@@ -9,6 +9,8 @@ from common.pretrained import ModelFolder, find_folder_once
 from common.training import StartingModel
 from recipes.grpo_audio.model import AudioLM
 from recipes.grpo_audio.source import compile_decoding, export_audio_model, find_reference
+from recipes.shared.context_length import context_length, fit_length_flag
+from recipes.shared.rewards.judges import RewardModels
 
 
 class StartingPolicy(StartingModel):
@@ -21,13 +23,16 @@ class StartingPolicy(StartingModel):
         super().__init__(cfg, world)
         self.weights = ModelFolder(find_folder_once(cfg.load, world))
         self.model = AudioLM(self.weights, cfg.rates(), cfg)
+        context = context_length(self.model.sizes.text_config)
+        fit_length_flag(cfg, "max_prompt_length", context, world, cfg.max_completion_length * (cfg.stage != "sft"))
         self.reference = find_reference(self.model, cfg.beta, cfg, world)
+        self.reward_models = RewardModels(world)  # those that the script's rewards name
 
     def fingerprints(self) -> dict[str, str]:
         fingerprints = {MODEL: self.weights.fingerprint()}
         if self.reference is not None:
             fingerprints["reference model"] = self.reference.source.fingerprint()
-        return fingerprints
+        return fingerprints | self.reward_models.fingerprints()
 
     def load_sharded(self) -> None:
         super().load_sharded()

@@ -9,13 +9,15 @@ from pathlib import Path
 import tyro
 
 from common.checkpointing.checkpoint_folder import open_checkpoint
-from common.checkpointing.checkpoints import read_weights
 from common.checkpointing.export import check_export_folder, write_export
+from common.checkpointing.origin import weights_in
 from common.command_line import parse_flags
 from common.errors import exit_on_user_error
+from common.pretrained.adapter_folder import MergedFolder
 from common.pretrained.lora import lora_flags
 from common.pretrained.weights import match_layout
 from recipes.shared.vlm.freezing import TargetFlags
+from recipes.shared.vlm.generation_settings import taught_stop_ids
 from recipes.shared.vlm.loading import open_model
 from recipes.shared.vlm.processor_settings import apply_pixel_flags, with_settings
 
@@ -50,9 +52,11 @@ def main(cfg: Config) -> None:
     lora = TargetFlags(**vars(lora_flags(flags)), lora_targets=flags.get("lora_targets", ()))
     model.choose_what_trains(trained_parts, lora)
     layout = match_layout(model, source, model.stored_as)
-    rounding = flags.get("export_rounding", "nearest")
+    trained, stop_ids = weights_in(checkpoint, model), taught_stop_ids(chat)
+    if isinstance(source, MergedFolder) and flags.get("merge_rounding") == "stochastic":
+        source.rounds_to = trained.origin.compute_dtype
     with with_settings(processor_folder, apply_pixel_flags(chat, flags)) as processor_folder:
-        write_export(model, read_weights(checkpoint), source, layout, processor_folder, cfg.save, rounding=rounding)
+        write_export(model, trained, source, layout, processor_folder, cfg.save, stop_ids=stop_ids)
     print(f"The model of step {checkpoint.step} is in {cfg.save}")
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import tyro
 
 from common.checkpointing.checkpoint_folder import open_checkpoint
-from common.checkpointing.checkpoints import read_weights
 from common.checkpointing.export import check_export_folder
+from common.checkpointing.origin import weights_in
 from common.command_line import parse_flags
 from common.errors import exit_on_user_error
 from common.pretrained.hub import find_folder
@@ -44,7 +44,7 @@ def main(cfg: Config) -> None:
 
     model = OneGen(source.sizes, source.special_ids, lora_flags(flags))
     layout = match_layout(model, source.weights, model.stored_as)
-    export_onegen(model, read_weights(checkpoint), source, layout, flags, cfg.save)
+    export_onegen(model, weights_in(checkpoint, model), source, layout, flags, cfg.save)
     print(f"The model of step {checkpoint.step} is in {cfg.save}")
 
 

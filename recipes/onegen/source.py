@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.checkpointing.export import TrainedWeights, copy_companions, staged, write_resized
+from common.checkpointing.companions import copy_companions, list_stop_ids
+from common.checkpointing.export import TrainedWeights, describe_export, staged, write_resized
 from common.errors import UserError
 from common.files import write_json
 from common.pretrained.export_record import write_record
@@ -18,6 +19,7 @@ from common.pretrained.weights import Layout
 from recipes.onegen.architectures import read_sizes, stock_class
 from recipes.onegen.flags import row_formats
 from recipes.onegen.model import OneGen
+from recipes.onegen.rows import RowMaker
 
 TABLES = ("model.embed_tokens.weight", "lm_head.weight")
 
@@ -70,4 +72,6 @@ def export_onegen(
         write_json(staging / "config.json", stored.config | source.resized | {"architectures": [stock_class(stored)]})
         query_format, document_format = row_formats(flags)
         write_record(staging, "onegen", {"query": asdict(query_format), "document": asdict(document_format)})
+        list_stop_ids(staging, RowMaker(source.vocabulary, query_format).stop_ids)
         write_resized(model, trained, source.weights, layout, staging)
+        describe_export(staging, stored.path, trained)

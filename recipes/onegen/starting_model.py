@@ -9,6 +9,7 @@ from recipes.onegen.flags import DataFlags
 from recipes.onegen.inputs import open_source
 from recipes.onegen.model import OneGen
 from recipes.onegen.source import export_onegen
+from recipes.shared.context_length import context_length, fit_length_flag
 
 
 class StartingOneGen(StartingModel):
@@ -17,6 +18,7 @@ class StartingOneGen(StartingModel):
     def __init__(self, cfg: DataFlags, world: World) -> None:
         super().__init__(cfg, world)
         self.source = open_source(cfg, world)
+        fit_length_flag(cfg, "max_length", context_length(self.source.sizes), world)
         self.weights = self.source.weights  # with rows for the new tokens
         self.model = OneGen(self.source.sizes, self.source.special_ids, cfg)
         world.print(f"{counted(len(self.source.weights.new_ids), 'new token')}.")

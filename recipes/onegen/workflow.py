@@ -8,6 +8,7 @@ from common.checkpointing.run_folder import earlier_flags
 from common.data.source_files import names_one_file
 from common.errors import UserError
 from common.flags import notify
+from common.pretrained.hub import at_one_commit
 from recipes.onegen.templators import NAMES
 from recipes.shared.settings import Settings
 
@@ -136,11 +137,9 @@ def _training_flags(train: Settings, given: set[str]) -> dict[str, Any]:
             "do_eval", "needs validation data, which a workflow cannot name. Give --val-path or --val-fraction."
         )
     if train.get("load_best_model_at_end", bool, False):
-        if "keep_best" not in given:
-            train.refuse(
-                "load_best_model_at_end", "needs a metric to rank by. Give --keep-best, as in --keep-best val_loss."
-            )
-        notify("note: the run folder gets the last step's model. recipes.onegen.export writes the best checkpoint's.")
+        if not given & {"val_path", "val_fraction"}:
+            train.refuse("load_best_model_at_end", "needs validation data. Give --val-path or --val-fraction.")
+        flags |= {"keep_best": "val_loss", "export_best": True}
 
     flags["report_to"] = _installed_trackers(train)
     return flags
@@ -183,8 +182,12 @@ def fetch_if_absent(path: Path, hub_files: dict[str, tuple[str, str]], origin: s
     from huggingface_hub import hf_hub_download
 
     repository, name = hub_files[str(path)]
+
+    def download(commit: str | None) -> Path:
+        return Path(hf_hub_download(repository, name, repo_type="dataset", revision=commit))
+
     try:
-        return Path(hf_hub_download(repository, name, repo_type="dataset"))
+        return at_one_commit(f"datasets/{repository}", download)
     except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"{origin} {path}: no such file, and the hub did not give hf_path ({cause}).") from None

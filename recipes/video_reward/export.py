@@ -9,8 +9,8 @@ from pathlib import Path
 import tyro
 
 from common.checkpointing.checkpoint_folder import open_checkpoint
-from common.checkpointing.checkpoints import read_weights
 from common.checkpointing.export import check_export_folder
+from common.checkpointing.origin import weights_in
 from common.command_line import parse_flags
 from common.errors import exit_on_user_error
 from common.pretrained.hub import find_folder
@@ -48,7 +48,7 @@ def main(cfg: Config) -> None:
     model.choose_what_trains(flags)
     layout = match_layout(model, source.weights, source.stored_as)
     calibration = calibration_of(checkpoint.state["scores"], source.settings.eval_dim)
-    export_reward_model(model, read_weights(checkpoint), source, layout, flags, calibration, cfg.save)
+    export_reward_model(model, weights_in(checkpoint, model), source, layout, flags, calibration, cfg.save)
     print(f"The model of step {checkpoint.step} is in {cfg.save}")
     if not calibration:
         print("That step had no validation, so the model's scores are raw.")

@@ -10,7 +10,14 @@ from typing import Any
 import torch
 from torch import Size, Tensor, nn
 
-from common.checkpointing.export import TrainedWeights, changed_keys, copy_companions, staged, write_resized
+from common.checkpointing.export import (
+    TrainedWeights,
+    changed_keys,
+    copy_companions,
+    describe_export,
+    staged,
+    write_resized,
+)
 from common.errors import UserError, counted, list_problems
 from common.files import write_json
 from common.pretrained.export_record import write_record
@@ -171,7 +178,8 @@ def export_reward_model(
 
     What trained is float32: at this recipe's rates, bf16 would round much of the update away.
     """
-    for key in changed_keys(model, layout):
+    changed = changed_keys(model, layout)
+    for key in changed | {key.removesuffix(CHOSEN) for key in changed}:  # also the table that holds the trained rows
         source.weights.tensors[key] = TensorSpec("F32", source.weights.tensors[key].shape)
     with staged(folder) as staging:
         base = source.start.base
@@ -184,3 +192,4 @@ def export_reward_model(
         record = {"settings": asdict(source.settings), "lora": {name: flags[name] for name in LORA_FLAGS}}
         write_record(staging, "video-reward", record | {"calibration": calibration})
         write_resized(model, trained, source.weights, layout, staging)
+        describe_export(staging, base.path, trained)

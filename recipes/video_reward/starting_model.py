@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from common.checkpointing import MODEL, Run
-from common.checkpointing.export import TrainedWeights
+from common.checkpointing.export import TrainedWeights, origin_of_weights
 from common.distributed import World
 from common.files import digest
 from common.pretrained import find_folder_once
 from common.training import StartingModel
+from recipes.shared.context_length import context_length, fit_length_flag
 from recipes.video_reward.accuracy import calibration_of
 from recipes.video_reward.flags import RewardFlags
 from recipes.video_reward.model import RewardModel
@@ -31,6 +32,7 @@ class StartingRewardModel(StartingModel):
         checkpoint = open_starting_point(cfg.load, cfg.base_model, cfg.checkpoint_step, find)
         dimensions = () if cfg.eval_dim else pairs.dimensions()
         self.source = Source(checkpoint, resolve(vars(cfg), checkpoint.settings, dimensions))
+        fit_length_flag(cfg, "max_length", context_length(self.source.backbone.sizes.get_text_config()), world)
         self.cfg = cfg.settled(self.source.settings, checkpoint.lora)
         self.weights = self.source.weights
         self.model = RewardModel(self.source)
@@ -44,6 +46,6 @@ class StartingRewardModel(StartingModel):
         self.model.load_adapters()
 
     def write_export(self, trained: TrainedWeights, run: Run) -> None:
-        scores = run.last_checkpoint().state["scores"]  # from there, since this job may have had no step to do
-        calibration = calibration_of(scores, self.source.settings.eval_dim)
+        origin = origin_of_weights(trained)
+        calibration = calibration_of(origin.metrics if origin else {}, self.source.settings.eval_dim)
         export_reward_model(self.model, trained, self.source, self.layout, vars(self.cfg), calibration, run.folder)

@@ -82,7 +82,7 @@ def test_adapters_in_the_tower_learn_resume_merge_and_load_in_peft(stock_model, 
     torch.testing.assert_close(weights(tmp_path / "again"), weights(run), rtol=0, atol=0)
 
     from_adapter = open_model(str(run / "adapter"))
-    assert from_adapter.processor == run
+    assert from_adapter.processor == run / "adapter"
     torch.testing.assert_close({key: from_adapter.weights.read(key) for key in weights(run)}, weights(run))
 
 

@@ -14,9 +14,15 @@ from recipes.shared.vlm.batch import pack
 from recipes.shared.vlm.chat import Sample
 from recipes.shared.vlm.conversation import parse_conversation
 from tests.launcher import launch, metrics
-from tests.ming.helpers import EXPECTED, MODEL, RECORDS, REFERENCE, edited_model, encode, load, train, weights
+from tests.ming.helpers import EXPECTED, MODEL, RECORDS, REFERENCE, edited_model, encode, load, weights
+from tests.ming.helpers import train as train_by_default
 
 VALIDATE = ("--val-path", REFERENCE / "data.json")
+
+
+def train(save, *more, **options):
+    """The reference case has a transparent picture."""
+    return train_by_default(save, "--original-media", *more, **options)
 
 
 def changed_keys(run, source=MODEL):
@@ -26,7 +32,7 @@ def changed_keys(run, source=MODEL):
 
 
 def loss_of(folder):
-    model, chat = load(folder)
+    model, chat = load(folder, original=True)
     return -model(pack([encode(chat, one) for one in RECORDS], chat, run_tower=False)).log_probs.mean().item()
 
 

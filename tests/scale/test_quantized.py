@@ -8,11 +8,12 @@ from pytest import approx
 from common.distributed.quantized import Packing, nf4_levels
 from tests.cases import CASES
 from tests.grpo import helpers as grpo
-from tests.launcher import metrics
+from tests.launcher import launch, metrics
 from tests.ming.helpers import (
     EVERYTHING,
     MODEL,
     RECORDS,
+    REFERENCE,
     assert_same_gradients,
     edited_model,
     gradients_of,
@@ -20,6 +21,7 @@ from tests.ming.helpers import (
     weights,
     write_records,
 )
+from tests.ming.test_export import loss_of
 from tests.ming.test_further_families import Stock, samples_for
 
 LORA = ("--lora-rank", 2)
@@ -65,7 +67,7 @@ def test_the_levels_are_those_of_torchaos_nf4():
 
 
 @pytest.mark.parametrize("kind", ["nf4", pytest.param("int8", marks=pytest.mark.long)])
-def test_it_trains_on_the_rounded_weights_and_exports_onto_the_originals(stock_model, tmp_path, kind):
+def test_it_trains_on_the_rounded_weights_and_exports_the_model_that_it_validated(stock_model, tmp_path, kind):
     source, data = stock_model("llama"), write_records(tmp_path / "data.jsonl", samples_for("llama"))
     options = (*LORA, "--global-batch-size", 5, "--train-iters", 2, "--quantize-frozen", kind)
     train(tmp_path / "run", *options, "--val-path", data, load=source, data=data, processes=2)
@@ -80,9 +82,15 @@ def test_it_trains_on_the_rounded_weights_and_exports_onto_the_originals(stock_m
     stock.model = PeftModel.from_pretrained(stock.model, tmp_path / "run/adapter")
     assert metrics(tmp_path / "run", "val_loss")[0]["val_loss"] == approx(stock.losses().mean().item(), rel=1e-5)
 
-    merged = PeftModel.from_pretrained(Stock(source).model, tmp_path / "run/adapter").merge_and_unload()
-    for name, exported in weights(tmp_path / "run").items():
-        torch.testing.assert_close(exported, merged.state_dict()[name])
+    assert Stock(tmp_path / "run").losses().mean().item() == approx(stock.losses().mean().item(), rel=1e-5)
+
+
+def test_an_export_of_a_checkpoint_has_the_rounded_experts_too(tmp_path):
+    run, flags = tmp_path / "run", (*LORA, "--quantize-frozen", "nf4", "--val-path", REFERENCE / "data.json")
+    train(run, *flags, "--original-media", "--expert-parallel", 2, load=edited_model(tmp_path / "model"), processes=2)
+    assert loss_of(run) == approx(metrics(run, "val_loss")[0]["val_loss"], rel=1e-5)
+    launch("recipes.ming.export", run / "checkpoints/step-1", "--save", tmp_path / "again")
+    torch.testing.assert_close(weights(tmp_path / "again"), weights(run), rtol=0, atol=0)
 
 
 def test_mings_gradients_are_those_of_a_model_with_rounded_files_on_any_layout(tmp_path):

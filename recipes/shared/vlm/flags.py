@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from common.errors import UserError
 from common.flags import CommonFlags, notify
@@ -34,12 +34,8 @@ class PostTrainingFlags(CommonFlags):
     """Frames taken from each second of a clip. Default: the processor's rate."""
     max_frames: int | None = field(default=None, kw_only=True)
     """Most frames taken from a clip. Default: the processor's bound."""
-    export_rounding: Literal["auto", "nearest", "stochastic"] = field(default="auto", kw_only=True)
-    """How trained weights return to their files' type. auto: stochastic with LoRA or fp32, to keep small updates."""
 
-    flags_allowed_to_change_on_resume = CommonFlags.flags_allowed_to_change_on_resume | {
-        *("processor_path", "base_model", "export_rounding")
-    }
+    flags_allowed_to_change_on_resume = CommonFlags.flags_allowed_to_change_on_resume | {"processor_path", "base_model"}
 
     def validate(self) -> None:
         super().validate()

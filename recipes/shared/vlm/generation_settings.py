@@ -44,6 +44,11 @@ def read_generation_settings(source: ModelFolder, chat: ChatFormat) -> Generatio
     return GenerationSettings(sorted(stop_ids), sorted(barred_ids), penalty, warning)
 
 
+def taught_stop_ids(chat: ChatFormat) -> list[int]:
+    """The end of turn, unless the template ends a turn with ordinary text, which an answer may hold anywhere."""
+    return [chat.end_of_turn_id] if chat.end_of_turn_id in chat.tokenizer.get_added_tokens_decoder() else []
+
+
 def _ids(settings: dict[str, Any], key: str, path: Path) -> list[int]:
     value = settings.get(key)
     ids = [] if value is None else value if isinstance(value, list) else [value]

@@ -9,10 +9,11 @@ from typing import NamedTuple
 from torch import Size
 
 from common.distributed.world import World
-from common.errors import UserError
+from common.errors import UserError, escape_controls
 from common.pretrained.adapter_folder import Adapter, MergedFolder
 from common.pretrained.hub import find_folder, find_folder_once
 from common.pretrained.model_folder import ModelFolder, is_adapter_folder
+from common.pretrained.weights import Stored
 from recipes.shared.vlm.chat import ChatFormat
 from recipes.shared.vlm.families import build_model
 from recipes.shared.vlm.model import VisionLanguageModel
@@ -49,9 +50,10 @@ def open_model(
         raise UserError(f"{error} --base-model says where the adapter's base is.") from None
     processor = find(processor_path, "--processor-path") if processor_path else _processor_of(folder, base.path)
     model, chat = build_model(base, processor)
-    merged = MergedFolder(base.path, base_name, adapter, _key_finder(model, base))
+    merged = MergedFolder(base.path, base_name, adapter, _key_finder(model, base, adapter))
     if world is None or world.is_main:
-        print(f"The adapter {load} is merged into {base_name}, with the processor in {processor}.", file=sys.stderr)
+        message = f"The adapter {load} is merged into {base_name}, with the processor in {processor}."
+        print(escape_controls(message), file=sys.stderr)
     return OpenedModel(model, chat, merged, processor)
 
 
@@ -59,9 +61,7 @@ def _base_named_by(adapter: Adapter) -> str:
     name, revision = adapter.config.get("base_model_name_or_path"), adapter.config.get("revision")
     if not (name and isinstance(name, str)):
         raise UserError(f"the adapter {adapter.path} names no base model. Give --base-model.")
-    if revision not in (None, "", "main"):
-        raise UserError(f"the adapter {adapter.path} is for revision {revision} of {name}. Give that as --base-model.")
-    return name
+    return name if revision in (None, "", "main") or Path(name).is_dir() else f"{name}@{revision}"
 
 
 def _processor_of(adapter: Path, base: Path) -> Path:
@@ -69,26 +69,36 @@ def _processor_of(adapter: Path, base: Path) -> Path:
     has_tokenizer = any(adapter.glob("tokenizer*.json"))
     if has_tokenizer and (any(adapter.glob("*processor_config.json")) or not any(base.glob("*processor_config.json"))):
         return adapter
-    export = adapter.absolute().parent  # ours keep their adapter in a folder of its own
+    export = adapter.absolute().parent  # those of earlier releases have no processor in adapter/
     if adapter.absolute().name == "adapter" and (export / "config.json").is_file() and any(export.glob("tokenizer*")):
         return export
     return base
 
 
-def _key_finder(model: VisionLanguageModel, base: ModelFolder) -> Callable[[str, Size], str]:
+def _key_finder(model: VisionLanguageModel, base: ModelFolder, adapter: Adapter) -> Callable[[str, Size], str]:
     """An adapter names a weight as the transformers of its day did, which need not be how the files name it."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     uses = Counter(parameters.values())
     tied = {model.stored_as(name, weight.shape).keys[0] for name, weight in parameters.items() if uses[weight] > 1}
 
-    def key_of(name: str, shape: Size) -> str:
+    def stored_as(name: str, shape: Size) -> Stored:
         if name not in base.tensors and (architecture := getattr(model, "architecture", None)):
             name = architecture.current_name(name)
-        stored = model.stored_as(name, shape)
-        if stored.keys[0] in tied:
+        return model.stored_as(name, shape)
+
+    def changes_them_apart() -> bool:
+        changes = [one for name, one in adapter.changes.items() if stored_as(name, one.shape).keys[0] in tied]
+        tables = [one.whole for one in changes if one.whole is not None and one.up is None]
+        return bool(changes) and not (len(tables) == len(tied) and all(map(tables[0].equal, tables)))
+
+    def key_of(name: str, shape: Size) -> str:
+        stored = stored_as(name, shape)
+        if stored.keys[0] in tied and changes_them_apart():
             raise UserError("is both the embedding table and the head there, and an adapter changes them apart")
         if stored.transposed or len(stored.keys) > 1:
             raise UserError("holds stacked experts, which the files lay out otherwise")
+        if stored.keys[0] in tied - base.tensors.keys():  # the files have it under its other name only
+            return min(tied & base.tensors.keys())
         return name if name in base.tensors else stored.keys[0]
 
     return key_of

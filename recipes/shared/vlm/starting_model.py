@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from common.checkpointing import MODEL, Run
 from common.checkpointing.export import TrainedWeights, write_export
 from common.distributed import World
@@ -12,13 +10,17 @@ from common.distributed.layout import check_layout
 from common.errors import UserError
 from common.flags import compute_dtype
 from common.pretrained import ModelFolder
+from common.pretrained.adapter_folder import MergedFolder
 from common.pretrained.weights import match_layout
 from common.training import StartingModel
+from recipes.shared.context_length import fit_length_flag
 from recipes.shared.vlm.data import ChatData
 from recipes.shared.vlm.families import processor_fingerprint
+from recipes.shared.vlm.generation_settings import taught_stop_ids
 from recipes.shared.vlm.loading import open_model
 from recipes.shared.vlm.model import AUDIO_PARTS, VisionLanguageModel
 from recipes.shared.vlm.processor_settings import apply_pixel_flags, with_settings
+from recipes.shared.vlm.token_rows import unfreeze_for_new_tokens
 
 
 class StartingVLM(StartingModel):
@@ -31,11 +33,10 @@ class StartingVLM(StartingModel):
         self.model, self.chat, self.weights, self.processor = open_model(
             cfg.load, cfg.processor_path, base_model, world
         )
-        if getattr(cfg, "export_rounding", None) == "auto":  # settled here, so that a checkpoint records it
-            # Full training in bf16 has computed with the nearest values all along, so those are the trained model.
-            has_used_nearest = compute_dtype(cfg.precision, world.device) == torch.bfloat16 and not cfg.lora_rank
-            cfg.export_rounding = "nearest" if has_used_nearest else "stochastic"
+        if isinstance(self.weights, MergedFolder) and cfg.merge_rounding == "stochastic":
+            self.weights.rounds_to = compute_dtype(cfg.precision, world.device)
         self.changed_settings = apply_pixel_flags(self.chat, vars(cfg))
+        fit_length_flag(cfg, "seq_length", self.chat.context_length, world)
         if getattr(cfg, "lora_targets", ()) and cfg.rates().keys() & set(AUDIO_PARTS):
             self.model = self.model.with_audio()  # or the targets in its tower would match nothing
         self.model.choose_what_trains(cfg.rates(), cfg)
@@ -57,6 +58,7 @@ class StartingVLM(StartingModel):
             for name, parameter in self.model.named_parameters():
                 if ".audio_gate." in name and not train_data.has_sound:  # only weight decay would move it
                     parameter.requires_grad_(False)
+        unfreeze_for_new_tokens(self, train_data.tally)
 
     def fingerprints(self) -> dict[str, str]:
         return {MODEL: self.weights.fingerprint(), "processor": self.processor_fingerprint}
@@ -66,6 +68,6 @@ class StartingVLM(StartingModel):
         self.chat.context_split = self.model.context_split = split
 
     def write_export(self, trained: TrainedWeights, run: Run) -> None:
-        rounding = getattr(self.cfg, "export_rounding", "nearest")
         with with_settings(self.processor, self.changed_settings) as processor:
-            write_export(self.model, trained, self.weights, self.layout, processor, run.folder, rounding=rounding)
+            stop_ids = taught_stop_ids(self.chat)
+            write_export(self.model, trained, self.weights, self.layout, processor, run.folder, stop_ids=stop_ids)

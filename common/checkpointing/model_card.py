@@ -1,0 +1,93 @@
+"""An export's README.md, which the hub shows as its model card. It is public, so it names no folder of the user's."""
+
+import re
+import shlex
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import yaml
+from safetensors import safe_open
+
+from common.data.text_files import read_json_object
+from common.files import write_text
+from common.pretrained.hub import hub_origin
+from common.pretrained.lora import is_lora_weight
+from common.pretrained.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+
+TAG = "plainloop"
+INHERITED = ("license", "license_name", "license_link")
+
+
+class Origin(NamedTuple):
+    """The run that trained a model."""
+
+    record: Mapping[str, Any]  # its run.json
+    step: int
+    metrics: Mapping[str, float]  # that step's loss or reward, and its validation's scores
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """Before version 3, a record has only --precision, which may be `auto`."""
+        precision = self.record.get("precision", self.record["flags"]["precision"])
+        return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def write_card(folder: Path, base: Path, origin: Origin | None) -> None:
+    """In place of the base model's card, whose scores are not this model's. Its licence still holds."""
+    earlier, on_the_hub = _metadata_of(base), hub_origin(base)
+    metadata = {key: earlier[key] for key in INHERITED if key in earlier} | {"tags": [TAG]}
+    if on_the_hub:
+        metadata["base_model"] = on_the_hub[0]
+    elif earlier.get("tags") == [TAG] and "base_model" in earlier:  # an earlier stage, which the hub does not know
+        metadata["base_model"] = earlier["base_model"]
+
+    name = f"`{on_the_hub[0]}` (commit {on_the_hub[1][:7]})" if on_the_hub else f"`{base.resolve().name}`"
+    parts = [f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---", "# A fine-tuned model"]
+    parts.append(f"It was trained with plainloop from {name}, whose licence applies to it.")
+    if origin:
+        parts += [f"These are the weights after step {origin.step:,} of:", textwrap.indent(_command(origin), "    ")]
+        # A key with a slash may hold the name of a data file.
+        if rows := [f"| `{key}` | {value:.4g} |" for key, value in origin.metrics.items() if "/" not in key]:
+            parts.append("\n".join(["| Metric at that step | Value |", "|---|---|", *rows]))
+    if advice := serving_advice(folder):
+        parts.append(advice)
+    write_text(folder / "README.md", "\n\n".join(parts) + "\n")
+
+
+def serving_advice(folder: Path) -> str | None:
+    """After LoRA there are two models to choose from. Servers refuse some adapters, and drop parts of others unsaid."""
+    if not (folder / "adapter" / ADAPTER_CONFIG).exists():
+        return None
+    config = read_json_object(folder / "adapter" / ADAPTER_CONFIG)
+    advice = "Give transformers, vLLM, SGLang and llama.cpp this folder itself, where LoRA is merged in. "
+    with safe_open(folder / "adapter" / ADAPTER_WEIGHTS, "pt") as weights:
+        has_only_factors = all(map(is_lora_weight, weights.keys()))
+    if not has_only_factors:
+        return advice + "`adapter/` is for peft alone, since it also holds weights that trained in full."
+    if not (config.get("auto_mapping") or {}).get("base_model_class", "").endswith("ForCausalLM"):
+        return advice + "`adapter/` is for peft alone, since servers may name this model's layers otherwise."
+    return advice + "`adapter/` holds the same update for peft."
+
+
+def _metadata_of(model: Path) -> dict[str, Any]:
+    from huggingface_hub import metadata_load
+
+    try:
+        return metadata_load(model / "README.md") or {}
+    except (OSError, ValueError, yaml.YAMLError):  # no card, or one that the hub could not read either
+        return {}
+
+
+def _command(origin: Origin) -> str:
+    """With only the last name of each path."""
+    words = []
+    for word in origin.record["command"]:
+        flag, value = word.split("=", 1) if re.match(r"--[\w-]+=", word) else ("", word)
+        is_local = Path(origin.record["working_directory"], value.partition("/")[0]).exists()
+        is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", value) and not is_local
+        value = value if is_hub_id or "/" not in value else Path(value).name
+        words.append(f"{flag}={value}" if flag else value)
+    return shlex.join(words)
