@@ -135,14 +135,14 @@ def test_all_bad_records_are_listed_once_before_training(tmp_path):
 def _log_decoding(file):
     import recipes.shared.vlm.pictures
 
-    load_image, trainer = recipes.shared.vlm.pictures.load_image, os.getpid()
+    decode_image, trainer = recipes.shared.vlm.pictures.decode_image, os.getpid()
 
     def logged(path, upright):
         with file.open("a") as log:
             print(path.name, "trainer" if os.getpid() == trainer else "worker", file=log)
-        return load_image(path, upright)
+        return decode_image(path, upright)
 
-    recipes.shared.vlm.pictures.load_image = logged
+    recipes.shared.vlm.pictures.decode_image = logged
 
 
 def test_only_the_needed_pictures_are_decoded_and_in_workers(tmp_path):
