@@ -58,6 +58,8 @@ class LoraFlags:
     """The adapters' output is scaled by alpha / rank. Default: twice the rank."""
     lora_dropout: float = 0.0
     """Dropout on the adapters' input."""
+
+    # --- For the original's numbers, and for earlier runs
     merge_rounding: Literal["stochastic", "nearest"] = field(default="stochastic", kw_only=True)
     """If --load is a peft adapter: how the merged weights are rounded to bf16. The nearest loses small updates."""
 
@@ -75,6 +77,8 @@ class ReadingFlags:
     """Loader processes per rank, at most one per core. 0: load in the training process."""
     max_bad_samples: int | None = None
     """How many samples of a file may be skipped for unreadable media. Default: 1%, or none under --check."""
+
+    # --- For the original's numbers, and for earlier runs
     original_media: bool = field(default=False, kw_only=True)
     """Read pictures, sound and clips with the faults of the recipe's original code, to reproduce its numbers."""
     former_token_rules: bool = field(default=False, kw_only=True)

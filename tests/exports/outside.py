@@ -36,17 +36,18 @@ class Case:
 def write_base(folder, source, model_class, teach=None):
     """A tiny model with weights of a released one's size, in bf16, that knows only the end of a document.
 
-    Its MLPs are wide, since the errors of rounding cancel only over many weights.
+    Its layers are wide, since the errors of rounding cancel only over many weights.
     """
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*", "generation_config.json"))
     config = hf.AutoConfig.from_pretrained(source)
     config.get_text_config().update({"intermediate_size": 8192, "initializer_range": 0.02})
     if model_class is hf.LlamaForCausalLM:  # without spare rows, which OneGen would cut off
-        config.vocab_size = len(hf.AutoTokenizer.from_pretrained(source))
+        sizes = {"hidden_size": 384, "head_dim": 96, "intermediate_size": 768, "num_hidden_layers": 2}
+        config.update(sizes | {"vocab_size": len(hf.AutoTokenizer.from_pretrained(source))})
     torch.manual_seed(0)
     model = model_class._from_config(config, dtype=torch.float32)
     if teach:
-        optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
+        optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
         while (loss := teach(model)) > 0.7:  # it ends its answers, and has more to learn
             loss.backward()
             optimizer.step()

@@ -68,7 +68,6 @@ def test_an_export_keeps_the_gain_and_stops_by_itself(base, tmp_path, recipe, mo
         def share_kept(model):
             return (before - case.loss(model, run).item()) / (before - after)
 
-        print("KEPT", recipe, more, before - after, share_kept(load(case, run)))
         assert after < before and share_kept(load(case, run)) == approx(1, abs=0.1)
         if more:
             adapted = AutoPeftModel.from_pretrained(str(run / "adapter"), dtype=torch.float32)
