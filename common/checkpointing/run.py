@@ -5,12 +5,13 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from common.checkpointing.changed_media import keep_digests, require_same_media
 from common.checkpointing.checkpoint_folder import (
     DATA,
     MODEL,
@@ -29,6 +30,7 @@ from common.checkpointing.run_folder import (
     earlier_flags,
     flag_defaults,
     has_finished,
+    keep_hub_commits,
     mark_finished,
     read_run_record,
     record_run,
@@ -36,6 +38,7 @@ from common.checkpointing.run_folder import (
 from common.command_line import given_flags
 from common.data.faults import BadSteps
 from common.data.loader import Samples
+from common.data.long_pass import long_passes_may_stop
 from common.data.mix import mix_of, refuse_unread_flags
 from common.data.order import SampleOrder, count_steps, order_of
 from common.distributed.job import record_outcome, scratch_folders
@@ -149,9 +152,11 @@ def checked_save_folder(cfg: Flags, world: World) -> Iterator[Flags]:
     """
     if cfg.save is not None:
         world.on_main(lambda: check_save_folder(cfg.save, cfg.load))
+        world.on_main(lambda: keep_hub_commits(cfg.save))
     _keep_former_defaults(cfg, world)
     if not cfg.dry_run:
-        yield cfg
+        with nullcontext() if cfg.check else long_passes_may_stop(cfg, world):
+            yield cfg
         return
     wanted = (cfg.save or Path()).absolute()
     parent = next(folder for folder in (wanted, *wanted.parents) if folder.exists())
@@ -205,6 +210,8 @@ def open_run(cfg: CommonFlags, world: World, data: Samples, fingerprints: Mappin
     if (mix := mix_of(data)) and mix.is_weighted:  # other weights give another order, so they count as other data
         fingerprints[DATA] = digest([fingerprints.get(DATA), mix.weights, mix.sizes])
     record = world.on_main(lambda: describe_run(cfg, fingerprints))
+    if cfg.keep_best and (media := getattr(data, "validation_media", None)) and len(media.digests):
+        record["fingerprints"]["media that --keep-best ranks by"] = digest(media.digests.tolist())
     world.on_main(lambda: lock_folder(cfg.save))
     free_flags = cfg.flags_allowed_to_change_on_resume | cfg.leave_results_alone
     corrections = data.corrections() if hasattr(data, "corrections") else []
@@ -217,6 +224,7 @@ def open_run(cfg: CommonFlags, world: World, data: Samples, fingerprints: Mappin
     was_finished = world.on_main(is_finished)
     missing = world.on_main(lambda: _missing_from_export(cfg.save)) if was_finished else None
     if was_finished and not missing:
+        world.on_main(lambda: require_same_media(cfg.save, data, were_unreadable=()))
         world.print(f"The run in {cfg.save} has already finished. Nothing was changed.")
         return None
     require_shared(cfg.save, world)
@@ -226,6 +234,9 @@ def open_run(cfg: CommonFlags, world: World, data: Samples, fingerprints: Mappin
     if start and start.path.parent != cfg.save / "checkpoints":
         earlier_files = only_the_base_weights(earlier_files)
     record["model_files"] = guard_opened_files(earlier_files, cfg.save, world)
+    digests = getattr(getattr(data, "media", None), "digests", None)
+    if start and start.path.parent == cfg.save / "checkpoints":
+        digests = world.on_main(lambda: require_same_media(cfg.save, data, map(int, start.state["bad_samples"])))
     position = (0, 0)
     if start is not None:
         earlier = start.state["run"]["fingerprints"]
@@ -259,6 +270,7 @@ def open_run(cfg: CommonFlags, world: World, data: Samples, fingerprints: Mappin
 
     _warn_of_idle_ranks(cfg, world, data)
     record = world.on_main(lambda: record_run(cfg.save, record, position[0]))
+    world.on_main(lambda: keep_digests(cfg.save, digests))
     run = Run(cfg, world, data, record, start, order, total_steps)
     if start and start.why_unsound and not run.steps:
         run.fail_as_diverged(start.why_unsound)

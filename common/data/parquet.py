@@ -10,8 +10,6 @@ So the file is streamed once, a few rows at a time, into a plain file from which
 import json
 import os
 import struct
-import time
-import uuid
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -19,15 +17,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from common.data.cache import cache_entry, new_file
 from common.data.limits import MOST_ROW_GROUP_BYTES
 from common.errors import BadData, UserError
 
 MAGIC = b"PAR1"
-FORMAT_VERSION = 1  # in the unpacked file's name
+FORMAT_VERSION = 1  # in the cache's key
 NUMBER = struct.Struct("q")
 EMBEDDED = "\0embedded"  # the key of an object that stands for bytes in a row's JSON; its value is their size
 MOST_BATCH_ROWS, MOST_BATCH_BYTES = 64, 2**24
-ABANDONED_AFTER_SECONDS = 3600
 
 
 def is_parquet(path: Path) -> bool:
@@ -50,9 +48,9 @@ def count_rows(path: Path) -> int:
         return file.metadata.num_rows
 
 
-def unpacked_path(cache: Path, fingerprint: str) -> Path:
+def unpacked_path(cache: Path, fingerprint: str, path: Path) -> Path:
     """Files of one name have the same content, so jobs that share the folder may replace each other's."""
-    return cache / "parquet" / f"{fingerprint}-{FORMAT_VERSION}-pyarrow{version('pyarrow')}.rows"
+    return cache_entry(cache, "parquet", [fingerprint, FORMAT_VERSION, version("pyarrow")], [path]) / "unpacked.rows"
 
 
 def read_offsets(unpacked: Path) -> array | None:
@@ -69,28 +67,19 @@ def read_offsets(unpacked: Path) -> array | None:
 
 def unpack(path: Path, unpacked: Path, require_unchanged: Callable[[], None]) -> array:
     """The unpacked file appears whole or not at all. Returns its offsets."""
-    partial = unpacked.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        unpacked.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(unpacked.parent)
-        with partial.open("wb", buffering=2**20) as file:
+        with new_file(unpacked) as file:
             offsets = array("q", [0])
             for row in _rows(path):
                 offsets.append(offsets[-1] + file.write(_encode_row(row)))
             file.write(offsets.tobytes() + NUMBER.pack(len(offsets) - 1))
-            file.flush()
-            os.fsync(file.fileno())
-        require_unchanged()  # or other rows would be kept under this file's fingerprint
-        partial.replace(unpacked)
+            require_unchanged()  # or other rows would be kept under this file's fingerprint
         return offsets
     except OSError as error:
         raise BadData(
-            f"cannot unpack {path} into {unpacked.parent}: {error.strerror}. Parquet needs room there for its rows, "
-            "uncompressed. Free some space, or choose another folder with --cache-dir or XDG_CACHE_HOME."
+            f"cannot unpack {path} into {unpacked.parent.parent}: {error.strerror}. Parquet needs room there for its "
+            "rows, uncompressed. Free some space, or choose another folder with --cache-dir or XDG_CACHE_HOME."
         ) from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def decode_row(content: bytes, size: int) -> dict[str, Any]:
@@ -183,11 +172,3 @@ def _unchanged(value: Any) -> Any:
 
 def _damaged(path: Path, error: Exception) -> UserError:
     return BadData(f"{path} is a parquet file that is damaged or cut short ({str(error).strip():.200}).")
-
-
-def _remove_abandoned(folder: Path) -> None:
-    """A job that was killed while it unpacked has left a large file."""
-    for partial in folder.glob(".*.partial"):
-        with suppress(OSError):
-            if time.time() - partial.stat().st_mtime > ABANDONED_AFTER_SECONDS:
-                partial.unlink()

@@ -4,12 +4,14 @@ import os
 import uuid
 import weakref
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from common.data import parquet
+from common.data.cache import remove_stale
+from common.data.long_pass import until_stopped
 from common.data.record_spans import Spans, find_spans
 from common.data.source_files import names_one_file
 from common.data.text_files import NOT_UNICODE, parse_json
@@ -71,20 +73,25 @@ class IndexedRecords:
     def _set_up(self, path: Path, stamp: tuple[Any, ...], index: _Index, cache_dir: Path) -> None:
         self.path, self._stamp, self._opening = path, stamp, uuid.uuid4().hex
         self.fingerprint, self._records, self._spans = index
-        if self._spans is None:
-            self._unpacked = parquet.unpacked_path(cache_dir, self.fingerprint)
-            self._offsets = array("q")
+        self._cache_dir, self._offsets, self._is_newly_unpacked = cache_dir, array("q"), False
+        if self._spans is None and self._records:
+            self._unpacked = parquet.unpacked_path(cache_dir, self.fingerprint, path)
 
     def _unpack(self) -> None:
-        self._offsets = (
-            self._offsets
-            or parquet.read_offsets(self._unpacked)
-            or parquet.unpack(self.path, self._unpacked, self._require_unchanged)
-        )
+        self._offsets = self._offsets or parquet.read_offsets(self._unpacked) or array("q")
+        self._is_newly_unpacked = not self._offsets
+        if not self._offsets:
+            parquet.unpacked_path(self._cache_dir, self.fingerprint, self.path)  # its folder may have been removed
+            self._offsets = parquet.unpack(self.path, self._unpacked, self._require_unchanged)
 
     def _row(self, record: int) -> dict[str, Any]:
         start, end = self._offsets[record], self._offsets[record + 1]
-        file = _open_file(self._unpacked, self._opening)
+        try:
+            file = _open_file(self._unpacked, self._opening)
+        except FileNotFoundError:  # the cache has been emptied under this job
+            self._offsets = array("q")
+            self._unpack()
+            file = _open_file(self._unpacked, self._opening)
         try:
             return parquet.decode_row(os.pread(file.descriptor, end - start, start), end - start)
         except ValueError:
@@ -112,16 +119,22 @@ def _open_all(files: list[IndexedRecords], paths: Sequence[Path], world: World |
     if len(paths) == 1:
         indexes = [[on_main_rank(lambda: _index(paths[0]), world)]]
     else:
-        indexes = _on_each_rank(_index, paths[world.rank :: world.size] if world else paths, world, "Indexing")
+        own = paths[world.rank :: world.size] if world else paths
+        indexes = _on_each_rank(_index, own, len(own), world, "Indexing")
     for number, file in enumerate(files):
         turn, rank = divmod(number, len(indexes))
         file._set_up(paths[number], stamps[number], indexes[rank][turn], cache_dir or default_cache_dir())
 
     if packed := [file for file in files if file._spans is None and len(file)]:
+        remove_stale(cache_dir, "parquet")  # an earlier version's copy makes room first
         # All ranks share the work. Where the cache folder is not shared, each node and then each rank does the rest.
-        shares = [packed[world.rank :: world.size], packed[world.local_rank :: world.local_size]] if world else []
-        for share in (*shares, packed):
-            _on_each_rank(IndexedRecords._unpack, share, world, "Unpacking parquet")
+        if world:
+            mine, rounds = packed[world.rank :: world.size], len(packed) // world.size
+            has_gained = lambda: any(file._is_newly_unpacked for file in mine)  # noqa: E731
+            in_turn = until_stopped(mine, rounds, "unpacking parquet", has_gained, world)
+            _on_each_rank(IndexedRecords._unpack, in_turn, len(mine), world, "Unpacking parquet")
+        for share in (packed[world.local_rank :: world.local_size], packed) if world else (packed,):
+            _on_each_rank(IndexedRecords._unpack, share, len(share), world, "Unpacking parquet")
 
 
 def on_main_rank(work: Callable[[], Result], world: World | None) -> Result:
@@ -139,11 +152,11 @@ def on_main_rank(work: Callable[[], Result], world: World | None) -> Result:
 
 
 def _on_each_rank(
-    work: Callable[[Item], Result], share: Sequence[Item], world: World | None, title: str
+    work: Callable[[Item], Result], share: Iterable[Item], count: int, world: World | None, title: str
 ) -> list[list[Result]]:
     """The results of every rank's share. If any file is bad, all ranks raise the same error."""
     results, problems = [], []
-    for item in progress(share, title, len(share), len(share) > 1 and (world is None or world.is_main)):
+    for item in progress(share, title, count, count > 1 and (world is None or world.is_main)):
         try:
             results.append(work(item))
         except BadData as error:

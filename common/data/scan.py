@@ -7,30 +7,47 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from common.data.cache import cache_entry, remove_stale
+from common.data.long_pass import until_stopped
+from common.data.media import Media, content_digest, media_stamp
 from common.data.script_files import PROJECT, script_fingerprint
-from common.data.sources import Sources
 from common.data.tally import Tally
 from common.data.workers import in_workers
 from common.distributed.progress import progress
 from common.distributed.world import World
 from common.errors import UserError
-from common.files import default_cache_dir, digest, file_fingerprint, file_stamp, write_text
+from common.files import default_cache_dir, digest, file_fingerprint, write_bytes
 from common.flags import ReadingFlags
+
+if TYPE_CHECKING:
+    from common.data.sources import Sources
 
 RECORDS_PER_PIECE = 256
 # What the recipes' readers are built on, as patterns from the project's root.
 SHARED_READERS = ("common/data/*.py", "common/pretrained/vocabulary.py", "recipes/shared/**/*.py")
 
 
-class Scanned(NamedTuple):
+class _Results(NamedTuple):
     results: list[Any]  # None for a bad record
     problems: dict[int, str]  # by record
 
 
+class _Piece(NamedTuple):
+    found: dict[str, Any]
+    is_newly_kept: bool = False
+    failure: str | None = None  # why it could not be cached
+
+
+class Scanned(_Results):
+    """It unpacks as those two, and also holds the digests of the files that `media_of` gave."""
+
+    media: Media
+
+
 def scan(
-    path: Path | Sources,
+    path: "Path | Sources",
     count: int,
     measure: Callable[[int], Any],
     key: Any,
@@ -50,12 +67,13 @@ def scan(
     `measure` may count things in `tally`, which afterwards holds the counts over all records.
     """
     tally = Tally() if tally is None else tally
-    folder = cache_root(cfg) / digest([key, script_fingerprint(cfg)])
-    files, path = ([file.path for file in path.files], path.path) if isinstance(path, Sources) else ([path], path)
+    files, path = ([path], path) if isinstance(path, Path) else ([file.path for file in path.files], path.path)
+    folder = cache_entry(cfg.cache_dir, "scan", [key, script_fingerprint(cfg)], files)
+    world.barrier()  # every rank now holds the entry
+    remove_stale(cfg.cache_dir)
     roots = digest([Path.cwd(), *files, cfg.data_dir])
 
-    def scan_piece(piece: int) -> tuple[dict[str, Any], str | None]:
-        """The results and problems of a piece's records, and why they could not be cached, if so."""
+    def scan_piece(piece: int) -> _Piece:
         records = range(piece * RECORDS_PER_PIECE, min((piece + 1) * RECORDS_PER_PIECE, count))
         file, kept = folder / f"{piece}.json", {}
         with suppress(OSError, ValueError):
@@ -64,14 +82,17 @@ def scan(
         # Finding the records' files means parsing them, which is most of a scan. So the cached list is tried first.
         has_the_same_files = is_thorough_enough and kept["roots"] == roots and kept["has_all"]
         if has_the_same_files and kept["stamp"] == _stamp(kept["media"]):
-            return kept["found"], None
-        media = [str(one.absolute()) for record in records for one in _unless_bad(media_of, record)]
+            return _Piece(kept["found"])
+        by_record = [list(_unless_bad(media_of, record)) for record in records]
+        media = [str(one.absolute()) for of_record in by_record for one in of_record]
         stamp = _stamp(media)
         if is_thorough_enough and kept["stamp"] == stamp:
-            return kept["found"], None
+            return _Piece(kept["found"])
 
         kept = {"roots": roots, "media": media, "has_all": all(map(os.path.exists, media)), "stamp": stamp}
         found: dict[str, Any] = {"results": [], "problems": []}
+        if media:
+            found |= {"digests": list(map(content_digest, media)), "counts": list(map(len, by_record))}
         tally.clear()
         for record in records:
             try:
@@ -81,26 +102,46 @@ def scan(
                 found["problems"].append([record, str(error)])
         found["tally"] = dict(tally)
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            write_text(file, json.dumps(kept | {"thorough": thorough, "found": found}))
+            write_bytes(file, json.dumps(kept | {"thorough": thorough, "found": found}).encode(), mode=0o600)
         except OSError as error:
-            return found, error.strerror
-        return found, None
+            return _Piece(found, failure=error.strerror)
+        return _Piece(found, is_newly_kept=True)
 
     pieces = range(math.ceil(count / RECORDS_PER_PIECE))
-    mine = pieces[world.rank :: world.size]
-    scanned = in_workers(scan_piece, mine, cfg.num_workers if len(mine) > 1 else 0)
-    shares = world.every_rank.gather(list(progress(scanned, f"Scanning {path.name}", len(mine), world.is_main)))
+    mine, done = pieces[world.rank :: world.size], list[_Piece]()
+    in_turn = in_workers(scan_piece, mine, cfg.num_workers if len(mine) > 1 else 0)
+    scanned = progress(in_turn, f"Scanning {path.name}", len(mine), world.is_main)
+    rounds, doing = len(pieces) // world.size, f"scanning {path.name}"
+    for one in until_stopped(scanned, rounds, doing, lambda: done[-1].is_newly_kept, world):
+        done.append(one)
+    shares = world.every_rank.gather(done)
     in_order = [shares[piece % world.size][piece // world.size] for piece in pieces]
-    if failure := next((failure for _, failure in in_order if failure), None):
+    if failure := next((piece.failure for piece in in_order if piece.failure), None):
         world.print(f"The scan of {path.name} is not cached in {folder} ({failure}). Choose another --cache-dir.")
-    whole = Scanned(results=[], problems={})
+    whole, digests, counts = Scanned(results=[], problems={}), [], []
     tally.clear()
-    for found, _ in in_order:
+    for found, *_ in in_order:
         tally.update(found["tally"])
         whole.results.extend(found["results"])
         whole.problems.update(found["problems"])
+        digests += found.get("digests", [])
+        counts += found.get("counts") or [0] * len(found["results"])
+    whole.media = Media.from_counts(digests, counts)
     return whole
+
+
+def scan_media(
+    path: "Path | Sources",
+    count: int,
+    media_of: Callable[[int], Iterable[Path]],
+    key: Any,
+    cfg: ReadingFlags,
+    world: World,
+) -> Media:
+    """For a tool that needs no other scan. `key` tells these records from others. Every rank must call this."""
+    return scan(
+        path, count, lambda record: None, ["media", key, code_fingerprint(__file__)], cfg, world, media_of
+    ).media
 
 
 def code_fingerprint(recipe_file: str) -> str:
@@ -122,4 +163,4 @@ def _unless_bad(media_of: Callable[[int], Iterable[Path]], record: int) -> Itera
 
 
 def _stamp(media: list[str]) -> str:
-    return digest(list(map(file_stamp, media)))
+    return digest(list(map(media_stamp, media)))

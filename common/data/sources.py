@@ -5,11 +5,13 @@ A recipe's data class needs these lines for several files, weights, --columns an
     class MyData:
         def __init__(self, path: Path | Sources, cfg, world):
             self.records = as_sources(path, cfg, world)   # len, value, values, place, fingerprint, file_of
-            scan(self.records, len(self.records), measure, [self.records.fingerprint, ...], cfg, world)
+            scanned = scan(self.records, len(self.records), measure, [self.records.fingerprint, ...], cfg, world)
+            self.media = scanned.media                    # with scan's `media_of`: a resume notices changed files
             self.mix = self.records.mix()                 # or mix(the record of each sample), if they differ
 
-    train_data, val_data = open_splits(cfg, world, lambda records: MyData(records, cfg, world))
+    train_data, val_data = open_splits(cfg, world, lambda records: MyData(records, cfg, world), asked_in=asked_in)
 
+`asked_in(records, number)` gives that record's `Asked`. Without it, only equal records stay on one side of a split.
 A record's media paths start from `records.file_of(record).parent`. The data holds each sample once; the run's
 order reads `mix`, and repeats or thins out each source. For each source's loss, the script's loop adds:
 
@@ -19,6 +21,7 @@ order reads `mix`, and repeats or thins out each source. For each source's loss,
 import copy
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,10 +29,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from common.data.mix import Mix
-from common.data.records import index_files, on_main_rank
+from common.data.records import IndexedRecords, index_files, on_main_rank
+from common.data.scan import code_fingerprint
 from common.data.source_files import Source, find_sources
+from common.data.splits import Asked, choose_held_out, find_groups, pair_up
 from common.distributed.world import World
-from common.errors import BadData, all_problems_at_once, counted
+from common.errors import BadData, all_problems_at_once
 from common.files import digest
 from common.flags import CommonFlags, ReadingFlags, entries_of, parse_columns
 
@@ -114,14 +119,10 @@ class Sources:
         mix.has_every_record = self._chosen is None
         return mix
 
-    def split(self, fraction: float, seed: int) -> tuple["Sources", "Sources"]:
-        """The records to train on, and the seeded share that is held out, which has at least one."""
-        held_out = max(1, round(fraction * len(self)))
-        if held_out >= len(self):
-            records = counted(len(self), "record")
-            raise BadData(f"{self.path} has {records}, so --val-fraction {fraction:g} leaves none to train on.")
-        shuffled = np.random.RandomState([seed % 2**32, seed >> 32, 0, 0, 2]).permutation(len(self))
-        training, validation = self.subset(np.sort(shuffled[held_out:])), self.subset(np.sort(shuffled[:held_out]))
+    def split(self, fraction: float, seed: int, groups: np.ndarray | None = None) -> tuple["Sources", "Sources"]:
+        """The records to train on, and the seeded share that is held out. `groups` are from `find_groups`."""
+        is_held_out = choose_held_out(np.arange(len(self)) if groups is None else groups, fraction, seed, self.path)
+        training, validation = self.subset(np.flatnonzero(~is_held_out)), self.subset(np.flatnonzero(is_held_out))
         validation.path, validation.is_validation = Path(f"{self.path} (held out)"), True
         return training, validation
 
@@ -145,37 +146,44 @@ def as_sources(path: Path | Sources, cfg: ReadingFlags, world: World) -> Sources
 
 
 def open_splits(
-    cfg: CommonFlags, world: World, make_data: Callable[[Sources], Data], data_path: Path | None = None
+    cfg: CommonFlags,
+    world: World,
+    make_data: Callable[[Sources], Data],
+    data_path: Path | None = None,
+    asked_in: Callable[[Sources, int], Asked] = lambda records, record: Asked(records.value(record)),
+    asked_key: Any = None,
 ) -> tuple[Data, Data | None]:
     """The training and the validation data, with the problems of both in one error. Every rank must call this.
 
     `make_data` can tell the two apart by `records.is_validation`. `data_path` stands in for the flag's value.
+    `asked_key` holds what `asked_in` depends on besides the records, for the cache.
     """
     held_out: Sources | None = None
-    training_files: set[Path] = set()
+    trained_on: list[IndexedRecords] = []
 
     def training() -> Data:
         nonlocal held_out
         records = as_sources(data_path or cfg.data_path, cfg, world)
-        training_files.update(file.path.resolve() for file in records.files)
+        trained_on.extend(records.files)
         if cfg.val_fraction and cfg.val_path:
             world.print(f"note: {_label(cfg.val_path)} is the validation data, so --val-fraction holds nothing out.")
         elif cfg.val_fraction:
-            records, held_out = records.split(cfg.val_fraction, cfg.seed)
+            key = [records.fingerprint, asked_key or code_fingerprint(__file__)]
+            groups = find_groups(records, len(records), partial(asked_in, records), key, cfg, world)
+            records, held_out = records.split(cfg.val_fraction, cfg.seed, groups)
         return make_data(records)
 
     def validation() -> Data | None:
-        records = held_out
+        nonlocal held_out
         if cfg.val_path:
-            records = Sources(cfg.val_path, world, columns=cfg.columns, cache_dir=cfg.cache_dir)
-            records.is_validation = True
-            if shared := [file.path for file in records.files if file.path.resolve() in training_files]:
-                world.print(f"warning: {shared[0]} is validation data, and is also trained on.")
-        return None if records is None else make_data(records)
+            held_out = Sources(cfg.val_path, world, columns=cfg.columns, cache_dir=cfg.cache_dir)
+            held_out.is_validation = True
+        return None if held_out is None else make_data(held_out)
 
     with all_problems_at_once() as attempt:
         train_data = attempt(training)
         val_data = attempt(validation)
+    pair_up(cfg, train_data, val_data, trained_on, held_out.files if held_out and cfg.val_path else [])
     return train_data, val_data
 
 

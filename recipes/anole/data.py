@@ -9,6 +9,7 @@ from common.checkpointing import DATA
 from common.data.faults import BadSamples
 from common.data.scan import code_fingerprint, scan
 from common.data.sources import Sources, as_sources, open_splits
+from common.data.splits import Asked
 from common.data.tally import Tally
 from common.distributed.world import World
 from common.errors import bad_records, counted
@@ -97,4 +98,10 @@ def open_data(cfg: CommonFlags, maker: RowMaker, world: World) -> tuple[TokenDat
         world.print(data.describe())
         return data
 
-    return open_splits(cfg, world, open_records)
+    def asked_in(records: Sources, record: int) -> Asked:
+        """A caption is the question. Without one, or where the model never sees it, the picture is."""
+        prompt, response = (ids.tobytes() for ids in maker.prompt_and_response(records.value(record)))
+        return Asked(prompt if prompt and maker.shows_prompt else response, response)
+
+    key = [code_fingerprint(__file__), maker.row_format, maker.images_only, maker.vocabulary.size]
+    return open_splits(cfg, world, open_records, None, asked_in, key)

@@ -39,14 +39,19 @@ class RowMaker:
     images_only: bool = False  # head mode
     caption_loss: bool = True
 
+    @property
+    def shows_prompt(self) -> bool:
+        """As in the original, head mode sees the picture alone."""
+        return self.row_format == "prompt" or not self.images_only
+
     def make(self, record: Any) -> Row:
         vocabulary = self.vocabulary
-        prompt, response = self._prompt_and_response(record)
+        prompt, response = self.prompt_and_response(record)
         if self.row_format == "prompt":
             prompt = np.concatenate([[vocabulary.bos], prompt, [vocabulary.eot]])
             response = np.append(response, vocabulary.eos)
-        elif self.images_only:
-            prompt = prompt[:0]  # as in the original, head mode sees the picture alone
+        elif not self.shows_prompt:
+            prompt = prompt[:0]
         ids = np.concatenate([prompt, response])
         first_target = 1 if self.caption_loss else max(1, len(prompt))  # nothing predicts the first token
         is_target = np.arange(len(ids)) >= first_target
@@ -75,7 +80,7 @@ class RowMaker:
         """True at the codes and at the end of an image, but not at its beginning."""
         return (self.vocabulary.first_code <= ids) & (ids <= self.vocabulary.eoi)
 
-    def _prompt_and_response(self, record: Any) -> tuple[np.ndarray, np.ndarray]:
+    def prompt_and_response(self, record: Any) -> tuple[np.ndarray, np.ndarray]:
         record = without_nulls(record)
         if not isinstance(record, dict) or not {"image_tokens", "response_tokens"} & record.keys():
             raise UserError("it has no `image_tokens`. Make a token file with: python -m recipes.anole.tokenize")
@@ -86,8 +91,7 @@ class RowMaker:
         image = self._ids(record, "image_tokens")
         if len(image) != self.vocabulary.codes_per_image + 2 or image[0] != self.vocabulary.boi:
             raise UserError(f"`image_tokens` must be one picture. {self._picture_form()}")
-        trains_without_caption = self.images_only and self.row_format == "original"
-        if trains_without_caption and "text_tokens" not in record:
+        if not self.shows_prompt and "text_tokens" not in record:
             return np.zeros(0, np.int64), image
         return self._ids(record, "text_tokens"), image
 

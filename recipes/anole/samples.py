@@ -6,6 +6,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
+from common.backlog import write_when_possible
 from common.data.text_files import read_text
 from common.distributed.sharding import gathered
 from common.distributed.world import World
@@ -89,7 +90,7 @@ def write_samples(
 
     def on_main() -> None:
         vqgan = load_vqgan(model.source, world.device, with_decoder=True)
-        write_grid(draw(model, vqgan, captions, row_format, seed), captions, path)
+        write_when_possible(write_grid, draw(model, vqgan, captions, row_format, seed), captions, path)
 
     with gathered(model.eval()):
         world.on_main(on_main)

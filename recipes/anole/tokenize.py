@@ -22,6 +22,7 @@ from common.command_line import parse_flags
 from common.data.limits import as_text
 from common.data.parquet import without_embedded
 from common.data.records import IndexedRecords, on_main_rank, without_nulls
+from common.data.scan import scan_media
 from common.data.sources import Sources
 from common.data.tally import Tally
 from common.data.workers import in_workers
@@ -30,6 +31,7 @@ from common.distributed.progress import say
 from common.distributed.world import World, join_world
 from common.errors import MediaError, UserError, bad_records, counted, list_problems
 from common.files import as_json_lines
+from common.flags import ReadingFlags
 from recipes.anole.captioned_pictures import CaptionedPictures, find_captioned_pictures
 from recipes.anole.layouts import find_source
 from recipes.anole.segments import Segment, parse_segments, pictures_among, segment_ids
@@ -60,7 +62,7 @@ class Config:
     columns: tuple[str, ...] = field(default=(), kw_only=True)
     """Rename the records' keys, as OURS=THEIRS: --columns text=caption image=jpg."""
     cache_dir: Path | None = field(default=None, kw_only=True)
-    """Where parquet files are unpacked. Default: ~/.cache/plainloop."""
+    """Where unpacked parquet files and the pictures' digests are kept. Default: ~/.cache/plainloop."""
 
 
 def parts_of(record: Any, folders: list[Path], tally: Tally | None = None) -> dict[str, list[Segment]]:
@@ -121,6 +123,13 @@ def _open_records(cfg: Config, world: World) -> Sources | CaptionedPictures:
     return pictures
 
 
+def _with_todays_path(line: str, records: Sources | CaptionedPictures, record: int) -> str:
+    """A folder of pictures may have moved since the line was made."""
+    if isinstance(records, Sources) or json.dumps(records.value(record)["image"]) in line:
+        return line
+    return as_json_lines([json.loads(line) | records.value(record)]).decode()
+
+
 def main(cfg: Config, world: World) -> None:
     if cfg.batch_size < 1 or cfg.num_workers < 0:
         raise UserError("--batch-size must be at least 1, and --num-workers at least 0.")
@@ -133,11 +142,15 @@ def main(cfg: Config, world: World) -> None:
     def folders_of(record: int) -> list[Path]:
         return media_folders(records.file_of(record), cfg.data_dir) if isinstance(records, Sources) else [Path()]
 
-    folders = [Path()]
-    if isinstance(records, Sources):
-        folders = [folder for file in records.files for folder in media_folders(file.path, cfg.data_dir)]
-    key = [records.fingerprint, source.fingerprint(f"{VQGAN}encoder."), [folder.resolve() for folder in folders]]
-    pieces = ResumableWork(cfg.output, key, len(records), RECORDS_PER_PIECE, world)
+    def files_of(record: int) -> list[Path]:
+        return [one for one in _all_segments(records.value(record), folders_of(record)) if isinstance(one, Path)]
+
+    reading = ReadingFlags(cfg.data_dir, cfg.cache_dir, cfg.num_workers)
+    path = records if isinstance(records, Sources) else cfg.data_path
+    media = scan_media(path, len(records), files_of, records.fingerprint, reading, world)
+    texts = records.fingerprint if isinstance(records, Sources) else records.captions  # no paths, which may change
+    key = ["tokens", texts, source.fingerprint(f"{VQGAN}encoder.")]
+    pieces = ResumableWork(cfg.output, key, len(records), RECORDS_PER_PIECE, world, media=media)
     batches = []
     for piece in pieces.mine:
         batches += [piece[start : start + cfg.batch_size] for start in range(0, len(piece), cfg.batch_size)]
@@ -168,14 +181,14 @@ def main(cfg: Config, world: World) -> None:
                 value: Any = records.value(record)
                 parts = parts_of(value, folders_of(record))
                 tokens = {name: segment_ids(part, codes, source.vocabulary) for name, part in parts.items()}
-                lines.append(as_json_lines([without_embedded(value) | tokens]).decode())
+                lines.append([record, as_json_lines([without_embedded(value) | tokens]).decode()])
         pieces.save(piece, json.dumps({"lines": lines, "unreadable": unreadable}).encode())
 
     def join(contents: Iterator[bytes], joined: Path) -> None:
         unreadable = []
         with joined.open("w") as file:
             for content in map(json.loads, contents):
-                file.writelines(content["lines"])
+                file.writelines(_with_todays_path(line, records, record) for record, line in content["lines"])
                 unreadable += content["unreadable"]
         if len(unreadable) == len(records):
             pieces.discard()

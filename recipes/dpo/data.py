@@ -2,12 +2,15 @@
 
 from collections.abc import Container
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from common.data.media import content_digest
 from common.errors import MediaError, UserError
 from recipes.dpo.records import parse_pair
 from recipes.shared.conversation_records import ParsedRecord
 from recipes.shared.media_paths import media_folders
+from recipes.shared.messages import Message, media_in
 from recipes.shared.vlm import remarks
 from recipes.shared.vlm.batch import Batch
 from recipes.shared.vlm.chat import Sample
@@ -22,14 +25,24 @@ class PairData(ChatData):
 
     reader_file = __file__
     without_reference: Container[int] = ()  # pairs that could not be read when the reference was computed
+    has_stored_reference = False
+
+    @staticmethod
+    def messages_of(record: Any, folders: list[Path]) -> list[Message]:
+        return parse_pair(record, folders).messages
 
     def load(self, sample: int) -> Any:
-        whole, answers = self._encode_pair(self._parse(self.samples[sample].record))
+        pair = self._parse(self.samples[sample].record)
+        whole, answers = self._encode_pair(pair)
         if not answers:
             raise MediaError("its media have changed since the scan, and no longer fit in --seq-length.")
         media = self.chat.load_media(whole)
         if sample in self.without_reference:
             raise MediaError("its media could not be read when this job began.")
+        if self.has_stored_reference:
+            files = [medium.path for medium in media_in(pair.messages) if isinstance(medium.path, Path)]
+            if list(map(content_digest, files)) != self.media.of([sample]):
+                raise MediaError("its media have changed since this job began, so its reference is of other ones.")
         return Answered(replace(prompt_of(whole), number=sample), media, answers)
 
     def collate(self, loaded: list[Any], on_all_ranks: list[int]) -> Batch:

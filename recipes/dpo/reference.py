@@ -5,17 +5,22 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import fields
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from common.backlog import write_when_possible
 from common.checkpointing import Run
 from common.data import to_device, training_batches, validation_batches
+from common.data.long_pass import until_stopped
 from common.data.script_files import script_fingerprint
+from common.distributed.job import record_progress
 from common.distributed.progress import progress
 from common.distributed.sharding import reshard
 from common.files import append_json_lines, digest, write_json_lines
+from common.flags import BatchFlags, OptimizerFlags, RunFlags, compute_dtype
 from common.pretrained.lora import adapters_off, only_adapters_train
 from recipes.dpo.data import PairData
 from recipes.shared.vlm.batch import Batch
@@ -45,14 +50,16 @@ class Reference:
         if only_adapters_train(model):
             return
         started = time.perf_counter()
-        keys = {data: self._key(data) for data in (train_data, val_data) if data}
-        self.tables = dict(zip(keys, self.world.on_main(lambda: self._read(keys)), strict=True))
+        self.keys = {data: self._key(data) for data in (train_data, val_data) if data}
+        self.tables = dict(zip(self.keys, self.world.on_main(self._read), strict=True))
+        for data in self.keys:
+            data.has_stored_reference = True
 
         missing = _MissingPairs(run, self.tables[train_data])
         steps = training_batches(train_data, missing, list(missing.by_step), run.cfg, self.world)  # type: ignore[arg-type]
-        self._fill(train_data, keys[train_data], (batches for _, batches in steps), len(missing.by_step))
+        self._fill(train_data, (batches for _, batches in steps), len(missing.by_step))
         if val_data and self.tables[val_data].isnan().any():
-            self._fill(val_data, keys[val_data], [validation_batches(val_data, run.cfg, self.world)], 1)
+            self._fill(val_data, self._validation_steps(val_data), count=None)
         reshard(model)
         self._seconds = time.perf_counter() - started
 
@@ -72,9 +79,17 @@ class Reference:
     def _compute(self, batch: Batch) -> Tensor:
         return sum_by_pair(self.model(batch).log_probs, batch)
 
-    def _fill(self, data: PairData, key: str, steps: Iterable[Iterable[Batch]], count: int) -> None:
-        """Each step's results are stored at once, so a job that is killed here loses next to nothing."""
-        for batches in progress(steps, f"Reference for {data.path.name}", count, self.world.is_main) if count else ():
+    def _validation_steps(self, data: PairData) -> Iterator[list[Batch]]:
+        """Passes as validation packs them, so that they round alike, without those that an earlier job has done."""
+        for batch in validation_batches(data, self.run.cfg, self.world):
+            if self.world.sum(int(self.tables[data][list(batch.samples)].isnan().any())):
+                yield [batch]
+
+    def _fill(self, data: PairData, steps: Iterable[Iterable[Batch]], count: Any) -> None:
+        """Each step's results are stored at once, so a job that is stopped or killed here loses next to nothing."""
+        stored: list[int] = []
+        steps = progress(steps, f"Reference for {data.path.name}", count, self.world.is_main) if count != 0 else ()
+        for batches in until_stopped(steps, math.inf, "computing the reference", lambda: bool(stored), self.world):
             own: dict[int, list[float]] = {}
             for batch in batches:
                 own |= dict(
@@ -85,29 +100,47 @@ class Reference:
                 continue
             line = {
                 "format_version": FORMAT_VERSION,
-                "key": key,
+                "key": self._line_key(data, list(found)),
                 "samples": list(found),
                 "log_probs": [*found.values()],
             }
             _enter(line, self.tables[data])
+            stored.extend(found)
             if self.world.is_main:
-                append_json_lines(self.path, [line | {"checksum": digest(line)}])
+                write_when_possible(append_json_lines, self.path, [line | {"checksum": digest(line)}])
+                record_progress()
         data.without_reference = set(data.bad.problems)
 
     def _key(self, data: PairData) -> str:
-        """All that the log-probabilities depend on, except for the contents of media files."""
-        cfg = self.run.cfg
-        model = [self.run.record["fingerprints"], cfg.precision, script_fingerprint(cfg)]
-        return digest([model, data.identity, data.lengths])
+        """All that the log-probabilities depend on, media aside.
 
-    def _read(self, keys: dict[PairData, str]) -> list[Tensor]:
+        Before a run has its first step, any flag may change. So every flag counts unless it is known not to.
+        """
+        cfg, record = self.run.cfg, self.run.record
+        model = [record["fingerprints"], sorted(file["crc32"] for file in record["model_files"].values())]
+        unread = {field.name for group in (BatchFlags, OptimizerFlags, RunFlags) for field in fields(group)}
+        unread |= cfg.flags_allowed_to_change_on_resume
+        flags = {name: value for name, value in vars(cfg).items() if name not in unread}
+        dtype = compute_dtype(cfg.precision, self.world.device)
+        return digest([model, flags, dtype, script_fingerprint(cfg), data.identity, len(data.lengths)])
+
+    def _line_key(self, data: PairData, samples: list[int]) -> str:
+        """So a repaired picture costs only its own step."""
+        records = [data.samples[sample].record for sample in samples]
+        return digest([self.keys[data], records, data.media.of(samples)])
+
+    def _read(self) -> list[Tensor]:
         """Lines that are damaged, or are about other data, are removed. Their pairs are then computed again."""
-        tables = {key: torch.full((len(data.lengths), 2), math.nan) for data, key in keys.items()}
-        kept = [line for line in self._intact_lines() if line["key"] in tables]
-        for line in kept:
-            _enter(line, tables[line["key"]])
-        write_json_lines(self.path, kept)
-        return [tables[key] for key in keys.values()]
+        tables, kept = {data: torch.full((len(data.lengths), 2), math.nan) for data in self.keys}, []
+        for line in self._intact_lines():
+            is_kept = False
+            for data, table in tables.items():
+                if max(line["samples"]) < len(table) and line["key"] == self._line_key(data, line["samples"]):
+                    _enter(line, table)
+                    is_kept = True
+            kept += [line] * is_kept
+        write_when_possible(write_json_lines, self.path, kept)
+        return list(tables.values())
 
     def _intact_lines(self) -> Iterator[dict[str, Any]]:
         for text in self.path.read_bytes().splitlines() if self.path.exists() else ():

@@ -31,9 +31,10 @@ class AnswerFile:
     def __init__(self, output: Path, questions: Questions, key: Any, batch_size: int, world: World) -> None:
         self.questions, self.world = questions, world
         size = max(RECORDS_PER_PIECE, FEWEST_BATCHES_PER_PIECE * batch_size)
-        folders = [questions.data_dir or Path(), *(file.path for file in questions.records.files)]
-        key = [key, questions.identity, [folder.resolve() for folder in folders]]
-        self.work = ResumableWork(output, key, len(questions.records), size, world)
+        key = [key, questions.identity]
+        self.work = ResumableWork(
+            output, key, len(questions.records), size, world, media=getattr(questions, "media", None)
+        )
 
     def write(self, decoder: GreedyDecoder, num_workers: int) -> None:
         questions, pieces = self.questions, self.work.mine
@@ -63,15 +64,16 @@ class AnswerFile:
         unreadable, pieces_with_faults = {}, []
         with joined.open("wb") as file:
             for content in contents:
-                file.write(content)
                 lines = [json.loads(line) for line in content.splitlines()]
                 piece = range(counts["records"], counts["records"] + len(lines))
                 for record, line in zip(piece, lines, strict=True):
+                    line["place"] = self.questions.records.place(record)  # the file may have moved since
                     answer = Answer(*(line[name] for name in Answer._fields))
                     is_scored = answer.expected is not None and not answer.error
                     counts.update(records=1, cut=answer.is_cut, scored=is_scored, exact=is_scored and answer.is_exact)
                     if answer.error:
                         unreadable[record] = f"{line['place']}: {answer.error}"
+                file.write(as_json_lines(lines))
                 if any(record in unreadable for record in piece):
                     pieces_with_faults.append(piece)
         try:

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from common.data.scan import code_fingerprint
 from common.data.sources import Sources, open_splits
+from common.data.splits import Asked
 from common.distributed.world import World
 from common.errors import UserError, all_problems_at_once
 from common.pretrained.hub import download_once, find_folder_once
@@ -12,6 +14,7 @@ from recipes.onegen.flags import DataFlags, row_formats
 from recipes.onegen.queries import Queries
 from recipes.onegen.rows import RowFormat, RowMaker
 from recipes.onegen.source import Source
+from recipes.onegen.templators import parse_conversation
 from recipes.onegen.workflow import fetch_if_absent
 
 
@@ -55,5 +58,12 @@ def open_data(cfg: DataFlags, vocabulary: Vocabulary, world: World) -> tuple[Que
         documents = attempt(lambda: open_documents(db_path))
         # Records are checked against the valid documents. Without any, every record would seem at fault.
         if documents is not None and documents.uids:
-            train_data, val_data = open_splits(cfg, world, open_queries, data_path)
+            train_data, val_data = open_splits(
+                cfg, world, open_queries, data_path, _asked_in, code_fingerprint(__file__)
+            )
     return train_data, val_data
+
+
+def _asked_in(records: Sources, record: int) -> Asked:
+    conversation = parse_conversation(records.value(record))
+    return Asked(conversation.turns[0], [conversation.system, conversation.turns[::2]])

@@ -48,5 +48,6 @@ class RecordFlags(ModelFlags):
         return ReadingFlags(columns=self.columns, cache_dir=self.cache_dir)
 
     def settings(self) -> dict[str, Any]:
-        """For the key of resumable work. The records' fingerprint already covers --columns."""
-        return {name: value for name, value in vars(self).items() if name not in ("columns", "cache_dir")}
+        """For the key of resumable work. Files count by their fingerprints, so that they may move."""
+        by_content = ("columns", "cache_dir", "load", "data_path", "db_path", "index", "output")
+        return {name: value for name, value in vars(self).items() if name not in by_content}

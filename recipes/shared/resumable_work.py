@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from common.checkpointing.lock import lock_folder, require_shared
+from common.data.media import Media
 from common.distributed.progress import progress
 from common.distributed.world import World
 from common.errors import UserError
@@ -26,10 +27,20 @@ class ResumableWork:
     """`count` records, cut into pieces of `size`. Finished pieces wait in a hidden folder beside `output`.
 
     Every rank must make one. `key` holds all that the results depend on; pieces made under another key are not used.
+    Nor are those whose records' `media` have changed since.
     """
 
-    def __init__(self, output: Path, key: Any, count: int, size: int, world: World, flag: str = "--output") -> None:
-        self.output, self.size, self.world = output, size, world
+    def __init__(
+        self,
+        output: Path,
+        key: Any,
+        count: int,
+        size: int,
+        world: World,
+        flag: str = "--output",
+        media: Media | None = None,
+    ) -> None:
+        self.output, self.size, self.world, self.media = output, size, world, media
         self.scratch = output.with_name(f".{output.name}.pieces")
         world.on_main(lambda: lock_folder(self.scratch, flag))
         require_shared(self.scratch, world, flag)
@@ -77,7 +88,8 @@ class ResumableWork:
         self.join(_concatenate)
 
     def _file(self, piece: range) -> Path:
-        return self.scratch / f"{self._name}-{piece.start}"
+        digests = self.media.of(piece) if self.media else []
+        return self.scratch / f"{digest([self._name, digests]) if digests else self._name}-{piece.start}"
 
 
 Pieces = ResumableWork  # its released name

@@ -13,12 +13,16 @@ import torch
 from torch import Tensor
 
 from common.checkpointing import DATA
+from common.data.cache import cache_entry
 from common.data.faults import BadSamples
+from common.data.media import Media
 from common.data.mix import Mix
-from common.data.scan import cache_root, code_fingerprint, scan
+from common.data.scan import code_fingerprint, scan
+from common.data.splits import pair_up
 from common.data.tally import Tally
 from common.distributed.world import World
 from common.errors import BadData, MediaError, UserError, all_problems_at_once, bad_records, counted
+from common.files import file_fingerprint
 from common.flags import notify
 from common.reporting.summaries import describe_lengths
 from recipes.shared.media_paths import find_media, media_folders
@@ -88,6 +92,9 @@ class PairData:
         clips = scan(path, count, self._measure_clip, cache_key, cfg, world, self._path_of, thorough, self.kinds)
         self._tokens_of_prompt = lru_cache(1024)(maker.tokens_of_prompt)  # a prompt's pairs often follow each other
         prompts = scan(path, len(pairs), self._measure_prompt, [*cache_key, "prompts"], cfg, world)
+
+        of_pairs = clips.media.select(self.clips.numbers.ravel())
+        self.media = Media(of_pairs.digests, of_pairs.starts[::2])
 
         clip_tokens, faults = np.zeros(len(self.clips.names), np.int64), {}
         for clip, measured in enumerate(clips.results):
@@ -202,7 +209,7 @@ def _choose_pairs(
         validation = pairs_of(lambda: PairFile(cfg.val_path, cfg.columns, cfg.cache_dir))
         validation = drop_ties_if_asked(validation[: cfg.val_max_samples])
     elif cfg.val_fraction and training:
-        training, validation = split_by_prompt(training, cfg.val_fraction, cfg.seed)
+        training, validation = split_by_prompt(training, cfg.val_fraction, cfg.seed, cfg.val_split == "question")
     check_labels_suit(cfg.loss_type, training)
     return training, validation[: cfg.val_max_samples]
 
@@ -231,9 +238,18 @@ def _cached_pairs(
         return {"training": as_tensors(training), "validation": as_tensors(validation)}
 
     key = [dimensions, cfg.max_samples, cfg.val_max_samples, cfg.use_tied_data, cfg.loss_type, cfg.val_path]
-    key += [cfg.val_fraction, cfg.seed] if cfg.val_fraction and not cfg.val_path else []
+    key += [cfg.val_fraction, cfg.seed, cfg.val_split] if cfg.val_fraction and not cfg.val_path else []
     stored = file.cached(key, val_files, compute)
     return None if stored is None else (StoredPairs(stored["training"]), StoredPairs(stored["validation"]))
+
+
+class _Table(NamedTuple):
+    path: Path
+    fingerprint: str
+
+
+def _tables_of(data: PairData) -> list[_Table]:
+    return [_Table(path, file_fingerprint(path)) for path in map(Path, data.clips.files) if path.is_file()]
 
 
 def open_data(file: PairFile, source: Source, cfg: Any, world: World) -> tuple[PairData, PairData | None]:
@@ -245,7 +261,9 @@ def open_data(file: PairFile, source: Source, cfg: Any, world: World) -> tuple[P
         val_tables = TableFiles(cfg.val_path)
         val_tables.refuse_weights()
         val_files = val_tables.files
-    cache = FrameCache(cache_root(cfg) / "frames", cfg.frame_cache_gib) if cfg.frame_cache_gib else None
+    cache = (
+        FrameCache(cache_entry(cfg.cache_dir, "frames", key=None), cfg.frame_cache_gib) if cfg.frame_cache_gib else None
+    )
     if cache and world.local_rank == 0:
         cache.shrink()
     maker = ClipMaker(source, cache)
@@ -264,6 +282,9 @@ def open_data(file: PairFile, source: Source, cfg: Any, world: World) -> tuple[P
         if validation:
             # A bad validation clip must show now, not at the first evaluation.
             val_data = attempt(lambda: open_pairs("Validation", cfg.val_path or file.path, validation, thorough=True))
+    if val_data:
+        trained_on, held = (_tables_of(data) if cfg.val_path else [] for data in (train_data, val_data))
+        pair_up(cfg, train_data, val_data, trained_on, held)
     if cfg.keep_best == "val_accuracy" and not any(abs(label) == 1 for pair in validation for label in pair.labels):
         raise UserError("--keep-best val_accuracy needs a validation pair that A or B wins, and there is none.")
     if val_data is None:

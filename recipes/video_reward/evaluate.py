@@ -12,17 +12,16 @@ from pathlib import Path
 import numpy as np
 
 from common.command_line import parse_flags
+from common.data.cache import cache_entry
 from common.data.records import read_records
-from common.data.scan import cache_root
 from common.distributed.job import errors_end_the_job
 from common.distributed.world import World, join_world
 from common.errors import UserError, counted, list_problems
-from common.files import digest, write_json
-from common.flags import ReadingFlags
+from common.files import write_json
 from recipes.shared.resumable_work import require_new
 from recipes.video_reward.accuracy import accuracies
 from recipes.video_reward.pairs import OVERALL, Clip, Pair, PairFile
-from recipes.video_reward.scoring import ScoringFlags, scores_key, write_scores
+from recipes.video_reward.scoring import ScoringFlags, media_of_clips, scores_key, write_scores
 from recipes.video_reward.table import file_of
 from recipes.video_reward.table_files import TableFiles
 
@@ -96,11 +95,15 @@ def main(cfg: Config, world: World) -> None:
     pairs = [_with_distinct_names(pair, file.tables, cfg.data_dir) for pair in pairs]
     clips = list(dict.fromkeys(clip for pair in pairs for clip in pair.clips))
     key = world.on_main(lambda: scores_key(scorer, clips, folders, cfg))
-    output = cfg.output or cache_root(ReadingFlags()) / f"scores-{digest(key)}.jsonl"
-    if cfg.output:
+    if output := cfg.output:
         require_new(output)
+    else:
+        digests = media_of_clips(clips, folders, cfg, world).digests.tolist()
+        output = cache_entry(None, "scores", [key, digests], file.tables.files) / "scores.jsonl"
     if not world.on_main(output.exists):
         write_scores(scorer, clips, folders, key, output, cfg, world)
+        if world.is_main and not cfg.output:
+            output.chmod(0o600)
     world.on_main(lambda: report(pairs, dimensions, output, cfg.json))
 
 

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import shutil
-import uuid
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +15,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
+
+from common.data.cache import UNUSED_SECONDS, new_file
+from common.data.media import media_stamp
 
 FOLDER_BYTES = 2**30  # each folder has a limit of its own, so that a write lists only a few hundred files
 
@@ -37,35 +40,36 @@ class FrameCache:
 
     def get(self, video: Path, settings: Any, make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         """Returns what `make` gives for this file and these settings. If the cache fails, that only costs time."""
-        try:
-            status = video.stat()
-        except OSError:
+        _, *stamp = media_stamp(video)
+        if not stamp:
             return make()
-        key = json.dumps([str(video.resolve()), status.st_size, status.st_mtime_ns, settings])
+        key = json.dumps([str(video.resolve()), settings])  # so a changed clip's frames replace the earlier ones
         name = hashlib.sha256(key.encode()).hexdigest()[:32]
         file = self.root / str(int(name, 16) % self.folders) / name
-        with suppress(OSError, SafetensorError):
+        with suppress(OSError, SafetensorError, KeyError):
             found = load(file.read_bytes())
-            os.utime(file)
-            return found
+            if found.pop("stamp").tolist() == stamp:
+                os.utime(file)
+                return found
         made = make()
-        content = save({key: tensor.contiguous(memory_format=torch.contiguous_format) for key, tensor in made.items()})
+        tensors = {key: tensor.contiguous(memory_format=torch.contiguous_format) for key, tensor in made.items()}
+        content = save(tensors | {"stamp": torch.tensor(stamp)})
         with suppress(OSError):
             if len(content) <= self.bytes_per_folder:
-                file.parent.mkdir(parents=True, exist_ok=True)
+                for folder in (self.root, file.parent):
+                    folder.mkdir(0o700, exist_ok=True)
                 self._make_room(file.parent, len(content))
-                partial = file.with_name(uuid.uuid4().hex)
-                partial.write_bytes(content)
-                partial.replace(file)
+                with new_file(file) as new:
+                    new.write(content)
         return made
 
     def _make_room(self, folder: Path, new_bytes: int) -> None:
-        entries = []
+        entries, now = [], time.time()
         for path in folder.iterdir():
             with suppress(OSError):  # another process has removed it
-                entries.append((path.stat().st_mtime_ns, path.stat().st_size, path))
+                entries.append((now - path.stat().st_mtime, path.stat().st_size, path))
         total_bytes = new_bytes
-        for _, size, path in sorted(entries, reverse=True):  # the most recently used first
+        for seconds, size, path in sorted(entries):  # the most recently used first
             total_bytes += size
-            if total_bytes > self.bytes_per_folder:
+            if total_bytes > self.bytes_per_folder or seconds > UNUSED_SECONDS:
                 path.unlink(missing_ok=True)

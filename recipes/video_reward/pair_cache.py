@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import uuid
 import zipfile
 from array import array
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.data.scan import cache_root, code_fingerprint
+from common.data.cache import cache_entry, new_file
+from common.data.scan import code_fingerprint
 from common.data.script_files import script_fingerprint
 from common.distributed.world import World
 from common.errors import UserError
@@ -80,7 +80,8 @@ class CachedPairFile(PairFile):
             raise FileNotFoundError
         files = [(path, file_fingerprint(path)) for path in inputs]
         code = [code_fingerprint(__file__), script_fingerprint(self.cfg)]
-        return cache_root(self.cfg) / f"pairs-{digest([key, self.path, self.cfg.columns, files, code])}.pt"
+        key = [key, self.path, self.cfg.columns, files, code]
+        return cache_entry(self.cfg.cache_dir, "pairs", key, inputs) / "pairs.pt"
 
 
 def _is_intact(path: Path) -> bool:
@@ -92,15 +93,11 @@ def _is_intact(path: Path) -> bool:
 
 
 def _store(content: dict[str, Any], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
-        torch.save(content, partial)
-        partial.replace(path)
+        with new_file(path) as file:
+            torch.save(content, file)
     except RuntimeError as error:  # how torch reports a full disk
         raise OSError(str(error)) from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 class DistinctClips(NamedTuple):

@@ -183,11 +183,14 @@ def check_labels_suit(loss_type: str, pairs: Sequence[Pair]) -> None:
         raise UserError("no training pair has a label to learn from.")
 
 
-def split_by_prompt(pairs: Sequence[Pair], fraction: float, seed: int) -> tuple[list[Pair], list[Pair]]:
+def split_by_prompt(
+    pairs: Sequence[Pair], fraction: float, seed: int, else_by_clips: bool = True
+) -> tuple[list[Pair], list[Pair]]:
     """Training and validation pairs. Whole prompts are held out until they have at least `fraction` of the pairs."""
 
     def prompt_of(pair: Pair) -> str:
-        return " ".join(pair.clips[0].prompt.casefold().split()) or pair.place  # without prompts, any split will do
+        prompt = " ".join(pair.clips[0].prompt.casefold().split())
+        return prompt or (str(sorted(clip.name for clip in pair.clips)) if else_by_clips else pair.place)
 
     pairs_by_prompt = Counter(map(prompt_of, pairs))
     prompts = sorted(pairs_by_prompt)

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
+from common.data.media import Media
+from common.data.scan import scan_media
 from common.data.workers import in_workers
 from common.distributed.progress import say
 from common.distributed.world import World
 from common.errors import MediaError, UserError
-from common.files import file_stamp
-from common.flags import UNSET, NeededPath, NeededText, Precision
+from common.files import digest
+from common.flags import UNSET, NeededPath, NeededText, Precision, ReadingFlags
 from recipes.shared.media_paths import find_media
 from recipes.shared.resumable_work import ResumableWork
 from recipes.shared.settings import Settings
@@ -88,8 +90,7 @@ class ScoringFlags(ModelChoices):
 
 
 def scores_key(scorer: Scorer, clips: Sequence[Clip], folders: list[Path], cfg: ScoringFlags) -> Any:
-    """Everything that the scores depend on. Saved scores are used again only under the same key."""
-    files = [file_stamp(find_media(clip.name, folders).absolute()) for clip in clips]
+    """Everything that the scores depend on, the clips' content aside."""
     return [
         scorer.source.fingerprint(),
         asdict(scorer.source.settings),
@@ -97,9 +98,16 @@ def scores_key(scorer: Scorer, clips: Sequence[Clip], folders: list[Path], cfg: 
         cfg.raw or scorer.calibration,
         cfg.max_length,
         clips,
-        files,
         DECODING_VERSION,
     ]
+
+
+def media_of_clips(clips: Sequence[Clip], folders: list[Path], cfg: ScoringFlags, world: World) -> Media:
+    """Every rank must call this."""
+    key, reading = digest([[clip.name for clip in clips], folders]), ReadingFlags(num_workers=cfg.num_workers)
+    return scan_media(
+        cfg.data_path, len(clips), lambda clip: [find_media(clips[clip].name, folders)], key, reading, world
+    )
 
 
 @torch.no_grad()
@@ -107,7 +115,9 @@ def write_scores(
     scorer: Scorer, clips: Sequence[Clip], folders: list[Path], key: Any, output: Path, cfg: ScoringFlags, world: World
 ) -> None:
     """Writes a line for each clip. An unreadable clip has null scores and an `error`. Every rank must call this."""
-    pieces = ResumableWork(output, key, len(clips), CLIPS_PER_PIECE, world)
+    pieces = ResumableWork(
+        output, key, len(clips), CLIPS_PER_PIECE, world, media=media_of_clips(clips, folders, cfg, world)
+    )
     has_overall = len(scorer.dimensions) > 1 and OVERALL not in scorer.dimensions
 
     def load(batch: range) -> tuple[dict[int, str | None], Clips]:

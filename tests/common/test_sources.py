@@ -179,7 +179,7 @@ def test_parquet_is_unpacked_once_and_again_if_the_copy_is_cut(monkeypatch):
     with monkeypatch.context() as patch:
         patch.delattr("common.data.parquet.unpack")
         assert numbers_in(IndexedRecords(path, cache_dir=cache)) == list(range(200))
-    (unpacked,) = (cache / "parquet").iterdir()
+    (unpacked,) = cache.glob("*/*.rows")
     os.truncate(unpacked, unpacked.stat().st_size - 16)
     records = IndexedRecords(path, cache_dir=cache)
     assert numbers_in(records) == list(range(200))
@@ -193,9 +193,9 @@ def test_a_full_disk_is_named_and_leaves_nothing(monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("os.fsync", fail)
-    with pytest.raises(UserError, match=r"cannot unpack d.parquet into cache/parquet: No space.*--cache-dir"):
+    with pytest.raises(UserError, match=r"cannot unpack d.parquet into cache: No space.*--cache-dir"):
         IndexedRecords(write("d.parquet", [1]), cache_dir=Path("cache"))
-    assert not list(Path("cache/parquet").iterdir())
+    assert not list(Path("cache").glob("*/[!.]*"))
 
 
 def test_many_shards_keep_few_files_open():

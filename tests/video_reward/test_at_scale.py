@@ -52,7 +52,7 @@ def test_clips_and_the_table_are_read_once_whatever_the_prompts_ranks_and_starts
 def test_a_damaged_or_unwritable_cache_changes_no_result(tmp_path):
     job, flags = CASES["video_reward"](tmp_path), ("--train-iters", 2, "--val-fraction", 0.2)
     job.run(tmp_path / "first", *flags, "--cache-dir", tmp_path / "cache")
-    largest = max((tmp_path / "cache").glob("pairs-*.pt"), key=os.path.getsize)
+    largest = max((tmp_path / "cache").glob("pairs-*/*.pt"), key=os.path.getsize)
     assert b"Why? Why?" in largest.read_bytes()
     largest.write_bytes(largest.read_bytes().replace(b"Why? Why?", b"How? How?"))
     job.run(tmp_path / "damaged", *flags, "--cache-dir", tmp_path / "cache")

@@ -9,11 +9,13 @@ from common.checkpointing import DATA
 from common.data.faults import BadSamples
 from common.data.scan import RECORDS_PER_PIECE, code_fingerprint, scan
 from common.data.sources import Sources, as_sources, open_splits
+from common.data.splits import Asked
 from common.data.tally import Tally
 from common.distributed.world import World
 from common.errors import BadData, MediaError, UserError, bad_records, counted, list_problems
 from common.flags import ReadingFlags
 from common.reporting.summaries import describe_lengths
+from recipes.shared.asked import asked_in_messages
 from recipes.shared.conversation_records import ParsedRecord, parse_record
 from recipes.shared.images import decode_image, has_clear_pixels
 from recipes.shared.media_paths import media_folders
@@ -22,6 +24,7 @@ from recipes.shared.vlm import remarks
 from recipes.shared.vlm.batch import Batch, pack
 from recipes.shared.vlm.chat import ChatFormat, LoadedMedium, RewritesHistory, Sample
 from recipes.shared.vlm.conversation import Conversation
+from recipes.shared.vlm.questions import parse_question
 
 
 class Measured(NamedTuple):
@@ -85,8 +88,8 @@ class ChatData:
             code_fingerprint(self.reader_file),
         ]
         count = len(self.records)
-        rows, problems = scan(self.records, count, self._measure, key, cfg, world, self._media_of, thorough, self.tally)
-        measured = []
+        scanned = scan(self.records, count, self._measure, key, cfg, world, self._media_of, thorough, self.tally)
+        (rows, problems), measured = scanned, []
         for row in filter(None, rows):
             if isinstance(row, dict):
                 measured += [Measured(*piece) for piece in row["pieces"]]
@@ -99,6 +102,7 @@ class ChatData:
         self.samples = [sample for sample in measured if sample.targets or sample.unreadable]
         self.too_long = [sample for sample in measured if not (sample.targets or sample.unreadable)]
         self.lengths = [sample.tokens for sample in self.samples]
+        self.media = scanned.media.select([sample.record for sample in self.samples])
         self.has_sound = any(sample.sounds for sample in self.samples)
         self.mix = self.records.mix([sample.record for sample in self.samples])
         self.bad = BadSamples(len(measured), cfg)
@@ -125,7 +129,16 @@ class ChatData:
             world.print(data.describe())
             return data
 
-        return open_splits(cfg, world, open_records)
+        def asked_in(records: Sources, record: int) -> Asked:
+            folders = media_folders(records.file_of(record), cfg.data_dir)
+            return asked_in_messages(cls.messages_of(records.value(record), folders))
+
+        return open_splits(cfg, world, open_records, None, asked_in, [cls.__name__, code_fingerprint(cls.reader_file)])
+
+    @staticmethod
+    def messages_of(record: Any, folders: list[Path]) -> list[Message]:
+        """For --val-fraction, which needs only the question."""
+        return parse_question(record, folders).conversation.messages
 
     def fingerprints(self) -> dict[str, str]:
         return {DATA: self.fingerprint}

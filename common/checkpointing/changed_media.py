@@ -1,0 +1,51 @@
+"""A run keeps a digest of each picture, clip and sound, so that it never goes on with other ones."""
+
+import io
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.errors import MediaError, UserError, list_problems
+from common.files import write_bytes
+
+FILE = "media_digests.npy"
+MOST_NAMED = 5
+
+
+def require_same_media(folder: Path, data: Any, were_unreadable: Iterable[int]) -> np.ndarray | None:
+    """Refuses media whose content has changed since the run's last job. Returns the digests to keep.
+
+    A file that could not be read then may have been repaired. One that cannot be read now is skipped as usual.
+    """
+    if (media := getattr(data, "media", None)) is None:
+        return None
+    earlier = None
+    with suppress(OSError, ValueError, EOFError):  # a run of an earlier release has none
+        earlier = np.load(folder / FILE)
+    if earlier is None or earlier.shape != media.digests.shape:
+        return media.digests
+    is_changed = (earlier != media.digests) & ~np.isin(earlier, earlier[media.files_of(list(were_unreadable))])
+    changed = []
+    for sample in np.unique(np.searchsorted(media.starts, np.flatnonzero(is_changed), side="right") - 1).tolist():
+        with suppress(MediaError):
+            if sample not in data.bad.problems:
+                data.load(sample)
+                changed.append(data.place(sample))
+        if len(changed) == MOST_NAMED:
+            break
+    if changed:
+        heading = (
+            f"{folder} holds a run on other media. Restore the files, or give a new --save (--resume-from keeps the "
+            "progress). A picture, clip or sound has changed in these records, and perhaps in later ones:"
+        )
+        raise UserError(list_problems(heading, changed))
+    return np.where(is_changed, earlier, media.digests)  # a file that was lost must come back as it was
+
+
+def keep_digests(folder: Path, digests: np.ndarray | None) -> None:
+    if digests is not None and len(digests):
+        np.save(content := io.BytesIO(), digests)
+        write_bytes(folder / FILE, content.getvalue())
