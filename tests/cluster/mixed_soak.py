@@ -41,6 +41,8 @@ def _die_at_a_write(run, count, only_rank):
 
 
 def _limit_file_size(size):
+    """With a signal, or the job would wait for room."""
+    signal_self(signal.SIGTERM)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
 
