@@ -64,13 +64,13 @@ class Checkpoints:
             raise UserError(
                 "--optimizer muon has no effect on this script. Pass `kind=cfg.optimizer` to `build_optimizer`."
             )
-        for one in (optimizer, *more_state.values()):  # here, since every script hands over all of its optimizers
-            if isinstance(one, torch.optim.Optimizer):
-                step_on_own_cores(one, model)
         self.folder = run.folder / "checkpoints"
         reshard(model)  # after a validation, the root still shows its gathered parameters
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.script_state = ScriptState({MAIN_OPTIMIZER: optimizer, **more_state}, model, self.world)
+        for one in self.script_state.given.values():  # here, since this knows all of a script's optimizers
+            if isinstance(one, torch.optim.Optimizer):
+                step_on_own_cores(one, model)
         self.in_background: bool | None = None  # known at the first save, when the optimizer has made its state
         # On a group that training also uses, the background thread's collectives would cross the loop's.
         self.group: Any = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)

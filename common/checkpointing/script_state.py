@@ -1,5 +1,6 @@
 """The optimizers and other state of one script: checking that they can be saved, and matching them to a checkpoint."""
 
+import gc
 import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from common.checkpointing import saved_state
 from common.checkpointing.checkpoint_folder import Checkpoint
-from common.checkpointing.saved_state import MAIN_OPTIMIZER, OptimizerState
+from common.checkpointing.saved_state import MAIN_OPTIMIZER
 from common.distributed.world import World
 from common.errors import UserError, list_problems
 
@@ -24,6 +25,7 @@ class ScriptState:
     """Every rank must make one and call its methods, in the same order."""
 
     def __init__(self, given: Mapping[str, Any], model: nn.Module, world: World) -> None:
+        given = {**given, **_forgotten_optimizers(given, model)}
         self.world, self.given = world, given
         self.kinds = {name: type(value).__name__ for name, value in given.items()}
         self.parts = {name: saved_state.as_stateful(name, value, model) for name, value in given.items()}
@@ -34,7 +36,6 @@ class ScriptState:
         # A mistake shows now, and not at the first save half an hour later.
         if problems := self._problems_in(self._split()[0], world):
             raise UserError(list_problems("a checkpoint could not restore this state:", problems))
-        self._warn_of_unsaved_optimizers()
 
     def to_save(self, world: World) -> tuple[dict[str, Tensor], bytes]:
         """The sharded tensors, and the content of STATE_FILE."""
@@ -88,17 +89,6 @@ class ScriptState:
                 )
         return problems
 
-    def _warn_of_unsaved_optimizers(self) -> None:
-        if not isinstance(self.parts[MAIN_OPTIMIZER], OptimizerState):  # a wrapper does not say what it updates
-            return
-        optimizers = [part for part in self.parts.values() if isinstance(part, OptimizerState)]
-        updated = {name for optimizer in optimizers for name in optimizer.parameters}
-        if others := [name for name in self.trained if name not in updated]:
-            self.world.print(
-                f"warning: checkpoints know of no optimizer for {others[0]} and {len(others) - 1} more. If another one "
-                "updates them, a resume loses its state: hand it over, as in training_loop(..., second=its_name)."
-            )
-
     def _from_first_format(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Version 1 has Adam's moments, whatever the optimizer was. Here it gets the form of a STATE_FILE."""
         if "betas" not in getattr(self.given[MAIN_OPTIMIZER], "defaults", {}):
@@ -112,6 +102,26 @@ class ScriptState:
                 axes |= {f"{moment}/{name}": 0 for moment in MOMENTS}
         state = {"state": by_parameter, "groups": {}, "parameters": {}}
         return {"kinds": {MAIN_OPTIMIZER: self.kinds[MAIN_OPTIMIZER]}, "states": {MAIN_OPTIMIZER: state}, "axes": axes}
+
+
+def _forgotten_optimizers(given: Mapping[str, Any], model: nn.Module) -> dict[str, torch.optim.Optimizer]:
+    """Those that update weights of the model and were not handed over. A resume would lose their state."""
+    if not isinstance(given[MAIN_OPTIMIZER], torch.optim.Optimizer):  # a wrapper does not say what it updates
+        return {}
+    left = {weight: name for name, weight in model.named_parameters() if weight.requires_grad}
+
+    def take_weights_of(optimizer: torch.optim.Optimizer) -> list[str]:
+        return [left.pop(weight) for group in optimizer.param_groups for weight in group["params"] if weight in left]
+
+    for value in given.values():
+        if isinstance(value, torch.optim.Optimizer):
+            take_weights_of(value)
+    if not left:
+        return {}
+    gc.collect()  # one that the script has dropped must not count
+    alive = [one for one in gc.get_objects() if issubclass(type(one), torch.optim.Optimizer)]
+    found = {f"optimizer of {min(names)}": one for one in alive if (names := take_weights_of(one))}
+    return dict(sorted(found.items()))
 
 
 def _read_state_file(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -168,9 +168,13 @@ def test_state_that_could_not_be_restored_is_refused_before_the_first_step(anole
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
-def test_an_optimizer_that_was_not_handed_over_is_noticed(chat, tmp_path):
+def test_an_optimizer_that_was_not_handed_over_is_saved_too(chat, tmp_path):
     mine = edited(tmp_path, patched(tmp_path, "second_optimizer"), ", muon=muon", "")
-    assert "know of no optimizer for" in launch(mine, *chat.flags(tmp_path / "run", "--stop-after", 1)).output
+    flags = ("--train-iters", 4, "--warmup-ratio", 0)
+    launch(mine, *chat.flags(tmp_path / "whole", *flags))
+    launch(mine, *chat.flags(tmp_path / "cut", *flags, "--stop-after", 2))
+    launch(mine, *chat.flags(tmp_path / "cut", *flags))
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
 
 
 def whole_and_resumed(job, script, folder, *more):
