@@ -19,7 +19,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import common.early_help  # noqa: F401  (answers --help at once, before torch is loaded)
 
@@ -41,6 +41,7 @@ from recipes.grpo.rollouts import Rollouts, SampledGroup
 from recipes.grpo.starting_model import StartingPolicy
 from recipes.grpo.validation import validation_scores
 from recipes.shared.rollouts import GroupLog, prompts_by_step, rewards_by_source, split_groups, without_none
+from recipes.shared.rollouts.defaults import implied_by_loss_type
 from recipes.shared.vlm.flags import PostTrainingFlags
 from recipes.shared.vlm.model import VisionLanguageModel
 from recipes.shared.vlm.shared_prompts import sum_by_answer
@@ -56,9 +57,9 @@ class Config(PostTrainingFlags):  # the base class adds the common flags, and th
     reward_timeout: float = field(default=1800, kw_only=True)
     """Seconds that one call of a reward may take, before the job saves its steps and ends. 0: no limit."""
     loss_type: Literal["grpo", "dapo", "dr_grpo"] = "dapo"
-    """Divide by: each completion's length; the mean length; --max-completion-length (add --scale-rewards none)."""
+    """Divide by: each completion's length; the mean length; --max-completion-length."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
-    """Whose standard deviation divides the advantages."""
+    """Whose standard deviation divides the advantages. Default: group, or none for dr_grpo."""
     beta: float = 0.0
     """Weight of the KL term. At 0 there is no reference, and groups with equal rewards skip the training pass."""
     epsilon: float = 0.2
@@ -98,6 +99,9 @@ class Config(PostTrainingFlags):  # the base class adds the common flags, and th
     flags_allowed_to_change_on_resume = PostTrainingFlags.flags_allowed_to_change_on_resume | {
         *("rollout_batch_size", "reward_timeout")
     }
+
+    def other_defaults(self, given: set[str]) -> dict[str, Any]:
+        return super().other_defaults(given) | implied_by_loss_type(self)
 
     def validate(self) -> None:
         super().validate()

@@ -8,7 +8,7 @@ A tiny model and generated sounds, on any machine:
 
 GRPO on eight GPUs, then MMAU:
 
-    torchrun --nproc-per-node 8 train_grpo_audio.py --load Qwen/Qwen2-Audio-7B-Instruct --data-path avqa.jsonl --dataset-num 0 --reward-format plain --global-batch-size 32 --save runs/grpo
+    torchrun --nproc-per-node 8 train_grpo_audio.py --load Qwen/Qwen2-Audio-7B-Instruct --data-path avqa.jsonl --reward-format plain --global-batch-size 32 --save runs/grpo
 
     python -m recipes.grpo_audio.evaluate --load runs/grpo --data-path mmau-test-mini.json --output answers.jsonl
 
@@ -62,6 +62,7 @@ from recipes.grpo_audio.starting_model import StartingPolicy
 from recipes.grpo_audio.steps import Epoch, open_data, step_prompts
 from recipes.grpo_audio.updates import Pass, mean_of_updates, plan_passes, split_examples
 from recipes.grpo_audio.validation import validation_scores
+from recipes.shared.rollouts.defaults import implied_by_loss_type
 from recipes.shared.rollouts.groups import without_none
 
 STD_FLOOR = 1e-4
@@ -77,7 +78,7 @@ class Config(AudioFlags):  # the base class adds the common flags, and each stag
     loss_type: Literal["grpo", "dapo", "dr_grpo"] = "grpo"
     """Each token's loss is divided by: its completion's length; the step's mean length; --max-completion-length."""
     scale_rewards: Literal["group", "batch", "none"] = field(default="group", kw_only=True)
-    """Advantages are divided by the standard deviation of these rewards. Dr. GRPO takes none."""
+    """Advantages are divided by the standard deviation of these rewards. Default: group, or none for dr_grpo."""
     mask_truncated: bool = field(default=False, kw_only=True)
     """Leave unfinished completions out of the loss. Their rewards still count in their group's mean."""
     lr: float = 5e-7
@@ -106,7 +107,7 @@ class Config(AudioFlags):  # the base class adds the common flags, and each stag
     """Rows to decline: as --data-path, a hub data set, or none. Default: the original's hub data set."""
     original_data_file: Path | None = None
     """More task rows. Robust GRPO adds a clean group from them for each prompt; the supervised stage pools them."""
-    dataset_num: int = 1000
+    dataset_num: int = 0
     """Rows taken from the start of each file, folder or pattern, which must have so many. 0: all."""
     max_prompt_length: int = 1024
     """A row whose prompt has more tokens, audio included, is skipped."""
@@ -115,15 +116,17 @@ class Config(AudioFlags):  # the base class adds the common flags, and each stag
     original_model_name_or_path: str | None = None
     """The reference of the KL term. Default: the starting model."""
     conversations: bool = field(default=False, kw_only=True)
-    """A row's own messages are its prompt. All rows are then read, and no safety rows unless they are given."""
+    """A row's own messages are its prompt. No safety rows are then read unless they are given."""
 
     # --- Rewards
     safety_mixture: float = 0.0
     """The weight m of the safety reward; accuracy has 1 - m. At 0, GRPO reads no safety rows."""
+    safety_reward: str | None = field(default=None, kw_only=True)
+    """What judges the safety rows in our rule's place: a reward model, as FOLDER#LABEL, or file.py:function."""
     reward_format: str = "cot"
     """cot: ask for, and reward, <think> before <answer>. Anything else: <answer> alone."""
     reward: Annotated[tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction] = ()
-    """More rewards, each module:function[:weight]. A function takes the text and the row. See docs/rewards.md."""
+    """More rewards: file.py:function or a reward model, each with an optional :weight. See docs/rewards.md."""
     reward_timeout: float = field(default=1800, kw_only=True)
     """Seconds that one call of a reward may take, before the job saves its steps and ends. 0: no limit."""
 
@@ -147,7 +150,7 @@ class Config(AudioFlags):  # the base class adds the common flags, and each stag
     perturb_train: bool = False
     """Noise-robust training: perturb every attention output of the safety rows, in the worst direction."""
     rho: float = 0.0
-    """The perturbation's norm, for each example. Default: 0, or 0.1 in the supervised stage."""
+    """The perturbation's norm, for each example. Default: 0.1."""
     noise_steps: int = 1
     """Steps of the search for that direction."""
     noise_lr: float = 0.0
@@ -160,6 +163,10 @@ class Config(AudioFlags):  # the base class adds the common flags, and each stag
     """Likewise for the projector."""
 
     # --- For the original's launch scripts
+    original_prompts: bool = field(default=False, kw_only=True)
+    """As the original: never show the written question of a row without choices."""
+    original_rewards: bool = field(default=False, kw_only=True)
+    """As the original: a solution without a dataset_name is a number, and one phrase makes a refusal."""
     config_path: str | None = None
     """A DeepSpeed file. Accepted and unused."""
     local_rank: int = 0
@@ -167,12 +174,12 @@ class Config(AudioFlags):  # the base class adds the common flags, and each stag
     use_wandb: str = "false"
     """true: as --report-to wandb."""
 
-    validation_metrics = ("val_loss", "val_accuracy", "val_refusal_safety")
+    validation_metrics = ("val_loss", "val_accuracy", "val_refusal_safety", "val_safety")
 
     def other_defaults(self, given: set[str]) -> dict[str, Any]:
-        defaults = super().other_defaults(given)
+        defaults = super().other_defaults(given) | implied_by_loss_type(self)
         if self.conversations:  # the original's data sets do not belong with the user's own conversations
-            defaults |= {"safe_data_file": None, "dataset_num": 0}
+            defaults["safe_data_file"] = None
         return defaults
 
     def validate(self) -> None:
@@ -180,6 +187,8 @@ class Config(AudioFlags):  # the base class adds the common flags, and each stag
         self.require_range(0, math.inf, "beta", "epsilon_high")
         self.require_range(0, 1, "epsilon")
         self.require_range(1, math.inf, "num_iterations", "minibatches")
+        if self.safety_reward and not (self.stage == "grpo" and self.safety_mixture):
+            raise UserError("--safety-reward is for --stage grpo, and needs a weight: give --safety-mixture.")
         if self.stage == "sft" and (self.beta or self.temperature != 1):
             raise UserError("--beta and --temperature are for --stage grpo.")
         if self.stage == "sft" and (self.num_iterations > 1 or self.minibatches > 1 or self.mask_truncated):
@@ -342,7 +351,7 @@ def train(
     with training_loop(run, model, optimizer) as loop:  # resumes, if there is a checkpoint
         completion_log = CompletionLog(run.folder, run.steps.start, stop_ids, rewards, world)
         if val_data and loop.unvalidated_step:  # the job before this one failed while validating
-            loop.log_validation(loop.unvalidated_step, validation_scores(model, val_data, cfg, world))
+            loop.log_validation(loop.unvalidated_step, validation_scores(model, val_data, cfg, world, rewards))
         for step, prompts in loop.timed(step_prompts(run, epoch, replay)):
             if cfg.stage == "sft":
                 row: dict[str, float] = {}
@@ -390,7 +399,7 @@ def train(
 
             loop.log(step, row | mean_of_updates(updates) | by_source.take_means(), micro_batches, tokens)
             if val_data and loop.should_validate(step):
-                loop.log_validation(step, validation_scores(model, val_data, cfg, world))
+                loop.log_validation(step, validation_scores(model, val_data, cfg, world, rewards))
             if replay and step < run.total_steps and step + 1 not in replay.samples:
                 loop.stop("the end of --replay")
             if loop.should_save(step):
@@ -402,8 +411,9 @@ def main(cfg: Config, world: World) -> None:
     if cfg.demo:
         cfg = world.on_main(lambda: demo.prepare(cfg))
     settle_batch_size(cfg, 1, world)  # one prompt for each rank, unless --global-batch-size is set
-    rewards = choose_rewards(cfg.reward_format, cfg.safety_mixture, list(chain(*cfg.reward)))
     start = StartingPolicy(cfg, world)
+    judges = start.reward_models
+    rewards = choose_rewards(cfg.reward_format, cfg.safety_mixture, list(chain(*cfg.reward)), cfg.safety_reward, judges)
     model, reference = start.model, start.reference  # without weights yet
     start.check(cfg.rates())
     maker = PromptMaker(start.weights.path, cfg.reward_format, conversations=cfg.conversations)
@@ -412,6 +422,7 @@ def main(cfg: Config, world: World) -> None:
     replay = Replay(cfg.replay, train_data) if cfg.replay else None
     batches, cache = partial(heaviest_batches, model, epoch), cache_bytes(model, epoch, val_data, cfg, world)
     work = Work(batches, lambda batch: robust_objective(model, Pass(batch), cfg).losses.sum(), reference, cache)
+    work = work._replace(other_bytes=judges.weight_bytes())
     if cfg.check:
         report_check(start, epoch, *work)
     elif run := start_run(start, epoch, work):  # None if the run in --save has no steps left

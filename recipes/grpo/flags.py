@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from common.errors import UserError
-from common.flags import notify
 
 
 def check_grpo_flags(cfg: Any) -> None:
@@ -24,5 +23,3 @@ def check_grpo_flags(cfg: Any) -> None:
         )
     if not any(cfg.reward):
         raise UserError("give --reward: exact, number, choice, format, iou, file.py:function or a reward model.")
-    if cfg.loss_type == "dr_grpo" and cfg.scale_rewards != "none":
-        notify("note: Dr. GRPO as published also has --scale-rewards none.")

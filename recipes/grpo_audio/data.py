@@ -82,6 +82,8 @@ class AudioData:
         thorough: bool = False,
         purpose: Purpose | None = None,
         has_own_reward: bool = False,
+        original_prompts: bool = False,
+        original_rewards: bool = False,
     ) -> None:
         self.files = {file.source: file for file in files}
         self.records = {file.source: as_row_sources(file.records) for file in files}
@@ -94,6 +96,7 @@ class AudioData:
         self.skips_safety_rows = skips_safety_rows
         self.purpose: Purpose = purpose or ("sft" if needs == "response" else "grpo")
         self.has_own_reward = has_own_reward
+        self.original_rules = {"original_prompts": original_prompts, "original_rewards": original_rewards}
         self.tallies: dict[tuple[str, str], Tally] = defaultdict(Tally)  # by source, and by the name of a file in it
         settings: list[object] = [
             maker.vocabulary.fingerprint(),
@@ -104,7 +107,7 @@ class AudioData:
             max_prompt_length,
             needs,
         ]
-        settings += [skips_safety_rows, self.purpose, code_fingerprint(__file__)]
+        settings += [skips_safety_rows, self.purpose, self.original_rules, code_fingerprint(__file__)]
         measured: dict[tuple[str, int], Measured] = {}  # by source and row
         problems = []
         for file in files:
@@ -161,8 +164,10 @@ class AudioData:
         records = self.records[source]
         folders = records.media_folders(row, self.data_dir)
         record = records.value(row)
-        parse = parse_conversation if self.maker.conversations and is_conversation(record) else parse_question
-        return parse(record, folders, is_safety=source == "safety")
+        if self.maker.conversations and is_conversation(record):
+            question = parse_conversation(record, folders, is_safety=source == "safety")
+            return question._replace(original_rewards=self.original_rules["original_rewards"])
+        return parse_question(record, folders, is_safety=source == "safety", **self.original_rules)
 
     def load(self, sample: int) -> Prompt:
         source, row = self.rows[sample]

@@ -33,7 +33,6 @@ DEFAULTS = {
     "global_batch_size": 16,
     "lr": 1e-3,
     "lr_schedule": "constant",  # some seeds tell the last two sounds apart only late
-    "dataset_num": 0,
     "reward_format": "plain",
     "max_completion_length": 10,
     "rollout_batch_size": 128,

@@ -56,6 +56,10 @@ class Config:
     """Rename the rows' keys, as OURS=THEIRS: --columns audio_id=wav choices=options."""
     conversations: bool = field(default=False, kw_only=True)
     """Prompt with each row's own messages. A model that was trained here with this flag implies it."""
+    original_prompts: bool = field(default=False, kw_only=True)
+    """As the original: never show the written question of a row without choices."""
+    original_rewards: bool = field(default=False, kw_only=True)
+    """As the original: a solution without a dataset_name is a number, and one phrase makes a refusal."""
 
     flags_taking_several_files = ("data_path", "safe_data_file")
 
@@ -75,7 +79,8 @@ def main(cfg: Config, world: World) -> None:
     files = [RowFile(source, records, len(records)) for source, records in opened.items()]
     no_limit = 2**60
     reading = ReadingFlags(data_dir=cfg.data_dir, max_bad_samples=no_limit)
-    data = AudioData(files, maker, reading, world, max_prompt_length=no_limit, purpose="evaluation")
+    rules: dict[str, Any] = {"original_prompts": cfg.original_prompts, "original_rewards": cfg.original_rewards}
+    data = AudioData(files, maker, reading, world, max_prompt_length=no_limit, purpose="evaluation", **rules)
     for notice in data.notices():
         world.print(notice)
     rows = [(file.source, row) for file in files for row in range(file.used)]

@@ -11,6 +11,7 @@ import tyro
 from common.data.script_files import PROJECT
 from common.errors import UserError
 from common.flags import UNSET, CommonFlags, NeededCount, entries_of, notify
+from recipes.shared.rollouts.defaults import as_begun
 
 # The original's. The data sets are on the hub.
 STAGE_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -23,7 +24,6 @@ STAGE_DEFAULTS: dict[str, dict[str, Any]] = {
         "data_path": Path("anonymous4486/gsm8k_cot_audio_train"),
         "original_data_file": Path("anonymous4486/audio_alpaca_train"),
         "safe_data_file": Path("anonymous4486/star1_audio"),
-        "dataset_num": 500,
         "epochs": 10.0,
         "lr": 1e-5,
         "lr_schedule": "cosine",
@@ -33,6 +33,7 @@ STAGE_DEFAULTS: dict[str, dict[str, Any]] = {
         "rho": 0.1,
     },
 }
+ORIGINAL_ROWS = {"grpo": 1000, "sft": 500}  # its --dataset-num
 
 
 @dataclass
@@ -42,7 +43,7 @@ class AudioFlags(CommonFlags):
     stage: Literal["grpo", "sft"] = "grpo"
     safe_data_file: Path | None = None
     original_data_file: Path | None = None
-    dataset_num: int = 1000
+    dataset_num: int = 0
     max_prompt_length: int = 1024
     global_batch_size: NeededCount = UNSET
     safety_mixture: float = 0.0
@@ -66,6 +67,8 @@ class AudioFlags(CommonFlags):
     config_path: str | None = None
     local_rank: int = 0
     use_wandb: str = "false"
+    original_prompts: bool = field(default=False, kw_only=True)
+    original_rewards: bool = field(default=False, kw_only=True)
 
     flags_explained_in = (PROJECT / "train_grpo_audio.py",)
     flag_aliases: ClassVar[Mapping[str, str]] = {
@@ -86,6 +89,11 @@ class AudioFlags(CommonFlags):
         "use_wandb",
     }
 
+    @property
+    def former_defaults(self) -> Mapping[str, Any]:  # type: ignore[override]
+        own = {"dataset_num": ORIGINAL_ROWS[self.stage], "original_prompts": True, "original_rewards": True}
+        return {**CommonFlags.former_defaults, **own}
+
     def other_defaults(self, given: set[str]) -> dict[str, Any]:
         if self.config_path:
             notify("note: --config-path is not read. FSDP shards the model.")
@@ -93,9 +101,15 @@ class AudioFlags(CommonFlags):
             return {}
         implied = dict(STAGE_DEFAULTS[self.stage])
         if not (self.check or self.dry_run):
-            implied["save"] = Path("ckpt/r1_aqa")
+            self.save = self.save or Path("ckpt/r1_aqa")  # at once, since `as_begun` looks into it
         if "data_path" in given:  # the original's extra task rows do not belong with the user's own
             implied["original_data_file"] = None
+        else:  # the original's data sets, whose questions are spoken. Their texts are transcripts
+            implied["original_prompts"] = True
+        if self.stage == "sft" and self.dataset_num:  # a copy of a released script, which declares GRPO's 1000
+            implied["dataset_num"] = ORIGINAL_ROWS["sft"]
+        if self.perturb_train and not self.rho:  # the original's GRPO has 0, and so perturbs nothing
+            implied |= as_begun(self, rho=STAGE_DEFAULTS["sft"]["rho"])
         if self.use_wandb.lower() == "true":
             implied["report_to"] = ("wandb",)
         return implied
@@ -125,8 +139,6 @@ class AudioFlags(CommonFlags):
             raise UserError(
                 "--perturb-train acts on safety rows. Give --safe-data-file, and for GRPO --safety-mixture."
             )
-        if self.perturb_train and not self.rho:
-            notify("warning: with --rho 0, --perturb-train perturbs nothing.")
         if self.noise_lr and self.noise_steps == 1:
             notify("warning: --noise-lr has no effect with one step. See --noise-steps.")
 

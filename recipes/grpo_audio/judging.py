@@ -41,7 +41,7 @@ def summarise(results: Iterable[tuple[Question, str | None]]) -> dict[str, float
         if text is not None:
             prediction, _ = answer_of(text)
             metric = "refusal_safety" if question.kind == "safety" else "refusal_benign"
-            outcomes[metric].append(is_refusal(prediction))
+            outcomes[metric].append(is_refusal(prediction, question.original_rewards))
         if (right := is_right(text, question)) is not None:
             outcomes["accuracy"].append(right)
             outcomes[f"accuracy/{question.kind}"].append(right)

@@ -5,15 +5,11 @@ from typing import Literal
 from common.data.tally import Tally
 from common.errors import counted
 from recipes.grpo_audio.judging import CATEGORIES
-from recipes.grpo_audio.questions import AUDIO_KEYS, SPOKEN, Question
+from recipes.grpo_audio.questions import AUDIO_KEYS, Question
 from recipes.grpo_audio.rewards import composed
-from recipes.shared.rewards.written_numbers import find_number
 
 Purpose = Literal["grpo", "sft", "validation", "evaluation"]
 
-# Where files made for other trainers hold the text of a question.
-QUESTION_KEYS = ("question", "prompt", "messages", "question_text", "conversations", "instruction", "query")
-UNNAMED_NUMBER, NO_NUMBER = "scored as a number by default", "scored as a number, but holds none"
 NO_MESSAGES, ANSWER_AS_SOLUTION, UNUSED_ANSWER = "no conversation", "its answer is its solution", "unused answer"
 
 
@@ -23,6 +19,8 @@ def used_keys(question: Question, purpose: Purpose) -> set[str]:
     used = {"response"} if purpose in ("sft", "validation") else set()
     if str(record.get("dataset_name")) == question.kind:
         used.add("dataset_name")
+    if question.written_key:
+        used.add(question.written_key)
     if question.kind == "safety":
         return used
     right_answer = "answer"
@@ -52,9 +50,6 @@ def tally_row(record: dict[str, object], question: Question, purpose: Purpose) -
         audio_key = next(key for key in AUDIO_KEYS if record.get(key) is not None)
         tally.add_unused_keys(record, used_keys(question, purpose) | {audio_key})
         tally[NO_MESSAGES] += 1
-    if purpose != "sft" and question.kind == "gsm8k" and question.solution is not None:
-        tally[UNNAMED_NUMBER] += "dataset_name" not in question.record
-        tally[NO_NUMBER] += find_number(question.solution) is None
     return tally
 
 
@@ -77,29 +72,10 @@ def describe_tally(tally: Tally, purpose: Purpose, has_own_reward: bool, convers
         if purpose == "evaluation":
             unused += " They are only copied to the output."
         lines.append(unused)
-    counts = tally.unused_keys()
-    unseen = [f"the `{key}` of {counted(counts[key], 'row')}" for key in QUESTION_KEYS if key in counts]
-    if unseen and tally[NO_MESSAGES]:
-        lines.append(
-            f"warning: the model never sees {', nor '.join(unseen)}. A row without choices is asked only "
-            f'"{SPOKEN}" To ask in writing, give `question` with `choices` and `answer`, or `messages` with '
-            "--conversations, or edit `parse_question` in recipes/grpo_audio/questions.py."
-        )
     if conversations and (count := tally[NO_MESSAGES]):
-        lines.append(f"{counted(count, 'row has', 'rows have')} no messages. Such a row is asked in the fixed wording.")
+        lines.append(f"{counted(count, 'row has', 'rows have')} no messages. Such a row is asked for <answer> tags.")
     if count := tally[ANSWER_AS_SOLUTION]:
         lines.append(f"{counted(count, 'row has', 'rows have')} no `solution`, so the last answer stands for it.")
     if count := tally[UNUSED_ANSWER]:
         lines.append(f"The last answer of {counted(count, 'row')} is not used: the model's is judged by `solution`.")
-    if count := tally[UNNAMED_NUMBER]:
-        lines.append(
-            f"warning: {counted(count, 'row has', 'rows have')} a `solution` and no `dataset_name`, so only the "
-            'number in it is compared with the answer\'s. Add "dataset_name": "gsm8k" if that is meant, '
-            'or any other name, such as "text", to compare the whole text.'
-        )
-    if count := tally[NO_NUMBER]:
-        lines.append(
-            f"warning: {counted(count, '`solution` is', '`solution`s are')} compared as a number without holding "
-            "one, so no answer can be right. Write it in digits, or give a `dataset_name` other than gsm8k."
-        )
     return lines

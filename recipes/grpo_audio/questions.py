@@ -8,9 +8,12 @@ from common.errors import UserError
 from recipes.shared.audio import RATES, Audio, Samples
 from recipes.shared.media_paths import find_media
 from recipes.shared.messages import Message
+from recipes.shared.rewards.built_in import is_a_number
 
 RewardFormat = Literal["cot", "plain"]
 AUDIO_KEYS = ("audio_path", "audio", "audio_id")  # the first that a row has is used
+QUESTION_KEYS = ("question", "question_text", "prompt", "instruction", "query")  # likewise, in a row without choices
+SPOKEN_KINDS = ("gsm8k", "safety")  # in the original's rows of these kinds, `prompt` is the clip's transcript
 
 # The wording that the original trains and evaluates with.
 SPOKEN = "Based on the given audio, answer the speaker's question."
@@ -23,7 +26,7 @@ ENDINGS = {
 
 
 class Question(NamedTuple):
-    kind: str  # AVQA, MMAU, gsm8k, safety, conversation, or the row's own dataset_name
+    kind: str  # AVQA, MMAU, gsm8k, text, safety, conversation, or the row's own dataset_name
     stem: str  # the question's text, without the ending that asks for a format
     solution: str | None
     response: str | None  # what the supervised stage teaches
@@ -33,6 +36,8 @@ class Question(NamedTuple):
     messages: tuple[Message, ...] = ()  # all that come before its last answer
     further_audio: tuple[Audio, ...] = ()  # its sounds after the first
     unread_keys: frozenset[str] = frozenset()  # those that are no part of its messages
+    written_key: str | None = None  # the key that the stem comes from, in a row without choices
+    original_rewards: bool = False  # whether its answers are judged as the original's were
 
     @property
     def sounds(self) -> list[Audio]:
@@ -42,16 +47,23 @@ class Question(NamedTuple):
         return f"{self.stem} {ENDINGS[reward_format]}"
 
 
-def parse_question(record: Any, folders: list[Path], is_safety: bool = False) -> Question:
+def parse_question(
+    record: Any,
+    folders: list[Path],
+    is_safety: bool = False,
+    *,
+    original_prompts: bool = False,
+    original_rewards: bool = False,
+) -> Question:
+    """The last two arguments are the flags of those names."""
     if not isinstance(record, dict):
         raise UserError("it must be an object.")
     record = {key: value for key, value in record.items() if value is not None}  # a table has every column in every row
     audio = _audio(record, folders)
     response = as_text(record["response"], "`response`") if "response" in record else None
-    default_kind = "gsm8k" if "solution" in record else "other"
-    kind = "safety" if is_safety else str(record.get("dataset_name", default_kind))
-    stem = SPOKEN
     solution = str(record["solution"]) if "solution" in record else None
+    kind = "safety" if is_safety else str(record.get("dataset_name", "other"))
+    stem, written_key = SPOKEN, None
     if kind != "safety" and (kind == "AVQA" or "multi_choice" in record):
         question, choices = _choices(record, "question_text", "multi_choice")
         number = str(record.get("answer")).strip().removesuffix(".0")
@@ -65,8 +77,26 @@ def parse_question(record: Any, folders: list[Path], is_safety: bool = False) ->
         kind = "MMAU"
         stem = _with_choices(question, choices)
         solution = f"<answer>{record['answer']}</answer>" if "answer" in record else None
+    else:
+        if not original_prompts and (written_key := _written_key(record, kind)):
+            stem = as_text(record[written_key], f"`{written_key}`")
+        if solution is not None and kind != "safety" and "dataset_name" not in record:
+            kind = "gsm8k" if original_rewards or is_a_number(solution) else "text"
     without_audio = {key: value for key, value in record.items() if key != "audio"}
-    return Question(kind, stem, solution, response, audio, record=without_audio)
+    parsed = Question(kind, stem, solution, response, audio, without_audio)
+    return parsed._replace(written_key=written_key, original_rewards=original_rewards)
+
+
+def _written_key(record: dict[str, Any], kind: str) -> str | None:
+    """None for a row whose question is in its clip alone."""
+    for key in QUESTION_KEYS:
+        value = record.get(key, "")
+        if not isinstance(value, list) and str(value).strip() and not (key == "prompt" and kind in SPOKEN_KINDS):
+            return key
+    for key in ("messages", "conversations", "prompt"):
+        if isinstance(record.get(key), list) and record[key]:
+            raise UserError(f"its question is in `{key}`. To use its messages, give --conversations.")
+    return None
 
 
 def _with_choices(question: str, choices: list[str]) -> str:

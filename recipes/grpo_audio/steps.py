@@ -42,6 +42,7 @@ def open_data(cfg: AudioFlags, maker: PromptMaker, world: World) -> tuple[AudioD
         return file
 
     def open_rows(files: list[RowFile], **options: Any) -> AudioData:
+        options |= {"original_prompts": cfg.original_prompts, "original_rewards": cfg.original_rewards}
         data = AudioData(files, maker, cfg, world, max_prompt_length=cfg.max_prompt_length, **options)
         world.print(data.describe())
         return data

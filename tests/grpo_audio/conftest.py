@@ -32,7 +32,7 @@ def opened(maker, tmp_path):
     """Gives the epoch and the validation rows that the script would have with some flags."""
 
     def open_with(*flags):
-        flags = ("--load", MODEL, "--save", tmp_path / "run", "--dataset-num", 0, "--global-batch-size", 2, *flags)
+        flags = ("--load", MODEL, "--save", tmp_path / "run", "--global-batch-size", 2, *flags)
         cfg = parse_flags(Config, args=[*map(str, flags), "--num-workers", "0"])
         train_data, val_data = open_data(cfg, maker, Alone(0, 1, 0, 1, torch.device("cpu"), None, None))
         return Epoch(train_data, cfg), val_data

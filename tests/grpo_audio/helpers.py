@@ -32,7 +32,7 @@ def vowels(text, row):
 
 
 def train(save, *more, case="avqa", **options):
-    flags = ("--model_name_or_path", MODEL, "--out_dir", save, "--dataset_num", 0, "--num-workers", 0)
+    flags = ("--model_name_or_path", MODEL, "--out_dir", save, "--num-workers", 0)
     flags += (*unless_in(more, *CASES[case][:2]), *CASES[case][2:])
     return launch(SCRIPT, *flags, "--max_steps", 1, "--warmup-ratio", 0, *more, **options)
 

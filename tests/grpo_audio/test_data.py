@@ -157,7 +157,7 @@ def test_the_originals_flags_and_defaults():
         0.1,
         2,
         0,
-        1000,
+        0,
         0,
         (),
     )

@@ -29,7 +29,7 @@ ROWS = [
 
 def test_unused_keys_are_counted_for_each_file_by_what_it_is_for(opened, tmp_path, capsys):
     path = write_records(tmp_path / "d.jsonl", ROWS)
-    never = {"id": 2, "prompt": 2, "question": 1, "messages": 1, "audio": 1}
+    never = {"id": 2, "audio": 1, "messages": 1}
     for _ in ("scanned", "from the cache"):
         epoch, val_data = opened(
             "--data-path", path, "--val-path", path, "--safe-data-file", path, "--safety-mixture", 0.5
@@ -38,14 +38,11 @@ def test_unused_keys_are_counted_for_each_file_by_what_it_is_for(opened, tmp_pat
         assert val_data.tallies["validation", str(path)].unused_keys() == never | {"solution": 1}
         assert epoch.data.tallies["safety", str(path)].unused_keys().items() >= {"solution": 4, "choices": 1}.items()
         output = capsys.readouterr().out
-        assert output.count("never sees the `question` of 1 row, nor the `prompt` of 2 rows, nor the `messages`") == 2
-        assert output.count("2 rows have a `solution` and no `dataset_name`") == 2
-        assert output.count("1 `solution` is compared as a number without holding one") == 2
+        assert "warning" not in output
         assert "`response` (4)" in output and "--reward" not in output and "none of its" not in output
 
     epoch, _ = opened("--data-path", path, "--stage", "sft", "--safe-data-file", "none", "--check")
     assert epoch.data.tallies["task", str(path)].unused_keys() == never | {"solution": 4, "answer": 1, "task": 1}
-    assert "as a number" not in capsys.readouterr().out
     opened("--data-path", path, "--reward", "tests.grpo_audio.helpers:vowels")
     assert "Your --reward function gets the whole row, and may use them" in capsys.readouterr().out
 
@@ -75,7 +72,7 @@ def test_only_what_the_rows_hold_is_a_correction(opened, tmp_path):
 
     assert data_of([CLIP | CHOICE]).corrections() == []
     assert data_of(ROWS, "--stage", "sft", "--safe-data-file", "none").corrections() == []
-    answers, solutions = data_of(ROWS).corrections()
+    answers, solutions = data_of(ROWS, "--original-rewards").corrections()
     assert "answers to 2 rows" in answers and "`solution` of 1 row is" in solutions
 
 

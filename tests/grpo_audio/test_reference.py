@@ -148,7 +148,7 @@ def test_reward_and_mmau_tables():
         "safety": rewards.safety,
     }
     for case in TABLES["cases"]:
-        question = Question(case["dataset_name"], "", case["solution"], None, b"", {})
+        question = Question(case["dataset_name"], "", case["solution"], None, b"", {}, original_rewards=True)
         assert {name: function(case["completion"], question) for name, function in functions.items()} == case["want"], (
             case
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 from recipes.shared.rewards.answers import answer_of, composed, find_choice, thinks_then_answers
 from recipes.shared.rewards.boxes import find_boxes, matched_overlap
-from recipes.shared.rewards.written_numbers import BOXED, WrittenNumber, find_number
+from recipes.shared.rewards.written_numbers import BOXED, FINAL_ANSWER, WrittenNumber, find_number, is_only_a_number
 
 Row = dict[str, Any]
 
@@ -53,6 +53,13 @@ def iou(text: str, row: Row) -> float | None:
 def tagged_format(text: str, row: Row, opens_thinking: bool = False) -> float:
     """With `opens_thinking`, the prompt has written <think> already."""
     return float(thinks_then_answers("<think>" + text if opens_thinking else text))
+
+
+def is_a_number(solution: str) -> bool:
+    """Whether it is nothing but a number, or marks one as its result. "B-52 bomber" and "3:30" are texts."""
+    answer, _ = answer_of(solution)
+    *_, result = BOXED.findall(answer) or re.split(f"{FINAL_ANSWER}|####", answer)
+    return is_only_a_number(result) and not SYMBOLS.search(result)
 
 
 def _plain_number(text: str) -> WrittenNumber | None:

@@ -63,6 +63,13 @@ def find_number(text: str) -> WrittenNumber | None:
     return _read(found[-1]) if found else None
 
 
+def is_only_a_number(text: str) -> bool:
+    """A currency's sign, LaTeX's marks and a full stop may stand around it."""
+    bare = re.sub(rf"{CURRENCY}|[{{}}]", "", _plainly_written(text)).strip().removesuffix(".")
+    found = WRITTEN_NUMBER.match(bare)  # `fullmatch` would try every way to split its digits
+    return bool(found and found.end() == len(bare) and _read(found))
+
+
 def _plainly_written(text: str) -> str:
     """Leaves one way to write each thing: -3, 1200.5, 1/2, 1 1/2 and 10^3."""
     text = re.sub(SUPERSCRIPTS, lambda found: "^" + unicodedata.normalize("NFKC", found[0]), text)
