@@ -88,6 +88,7 @@ class AudioData:
         self.files = {file.source: file for file in files}
         self.records = {file.source: as_row_sources(file.records) for file in files}
         self.maker, self.cfg, self.world = maker, cfg, world
+        maker.apply_flags(cfg)  # here, so that copies of the released scripts get it too
         self.data_dir = cfg.data_dir
         self.fingerprint = digest([(file.source, file.records.fingerprint, *self._choice(file)) for file in files])
         self.max_prompt_length = max_prompt_length
@@ -106,6 +107,7 @@ class AudioData:
             maker.reward_format,
             max_prompt_length,
             needs,
+            bool(getattr(cfg, "lora_rank", 0)),
         ]
         settings += [skips_safety_rows, self.purpose, self.original_rules, code_fingerprint(__file__)]
         measured: dict[tuple[str, int], Measured] = {}  # by source and row
@@ -278,7 +280,7 @@ class AudioData:
                 raise UserError(f"it needs a `{self.needs}`{or_an_answer}.")
             if question.kind == "safety" and self.skips_safety_rows:
                 return Measured(unfit="it is a safety row, which --safety-mixture 0 would reward for format alone")
-            clip_lengths = [_clip_length(audio) for audio in question.sounds]
+            clip_lengths = [_clip_length(audio, self.maker.original_media) for audio in question.sounds]
             for samples in clip_lengths:
                 if unfit := length_problem(samples):
                     return Measured(unfit=unfit)
@@ -292,15 +294,15 @@ class AudioData:
             response_tokens = len(response_ids) if self.needs == "response" else 0
             measured = Measured(prompt_tokens=tokens, response_tokens=response_tokens)
             if self.thorough:
-                decoded_clips(question)
+                decoded_clips(question, self.maker.original_media)
         except MediaError as error:
             return measured._replace(unreadable=str(error))
         return measured
 
 
-def _clip_length(audio: Audio) -> int:
+def _clip_length(audio: Audio, original_media: bool) -> int:
     """In samples, by the header unless that is near a limit."""
     samples = stated_length(audio)
     if samples is None or samples < SHORTEST + HEADER_ERROR or samples > LONGEST - HEADER_ERROR:
-        return len(without_codec_padding(read_audio(audio)))
+        return len(without_codec_padding(read_audio(audio, original_media)))
     return samples

@@ -20,6 +20,7 @@ from common.files import write_json
 from common.flags import Precision, ReadingFlags, compute_dtype
 from common.pretrained.hub import find_folder_once
 from recipes.grpo_audio.data import AudioData, RowFile
+from recipes.grpo_audio.families import family_of
 from recipes.grpo_audio.judging import is_right, summarise
 from recipes.grpo_audio.prompts import PromptMaker
 from recipes.grpo_audio.questions import Question, RewardFormat
@@ -27,6 +28,7 @@ from recipes.grpo_audio.rewards import answer_of
 from recipes.grpo_audio.rollouts import Sampling, roll_out
 from recipes.grpo_audio.row_files import open_records
 from recipes.grpo_audio.source import load_whole, recorded_format, trained_on_conversations
+from recipes.shared.context_length import context_length, too_long
 from recipes.shared.resumable_work import ResumableWork, require_new
 
 ROWS_PER_PIECE = 64  # what an interruption can cost each rank
@@ -56,6 +58,8 @@ class Config:
     """Rename the rows' keys, as OURS=THEIRS: --columns audio_id=wav choices=options."""
     conversations: bool = field(default=False, kw_only=True)
     """Prompt with each row's own messages. A model that was trained here with this flag implies it."""
+    original_media: bool = field(default=False, kw_only=True)
+    """As the original: hear only the first channel."""
     original_prompts: bool = field(default=False, kw_only=True)
     """As the original: never show the written question of a row without choices."""
     original_rewards: bool = field(default=False, kw_only=True)
@@ -78,11 +82,14 @@ def main(cfg: Config, world: World) -> None:
             opened[source] = open_records(path, flag, world, columns=cfg.columns)
     files = [RowFile(source, records, len(records)) for source, records in opened.items()]
     no_limit = 2**60
-    reading = ReadingFlags(data_dir=cfg.data_dir, max_bad_samples=no_limit)
+    reading = ReadingFlags(data_dir=cfg.data_dir, max_bad_samples=no_limit, original_media=cfg.original_media)
     rules: dict[str, Any] = {"original_prompts": cfg.original_prompts, "original_rewards": cfg.original_rewards}
     data = AudioData(files, maker, reading, world, max_prompt_length=no_limit, purpose="evaluation", **rules)
     for notice in data.notices():
         world.print(notice)
+    context = context_length(family_of(folder).sizes(folder).text_config)
+    if (longest := max(data.lengths)) >= context:
+        raise too_long(f"{data.place(data.lengths.index(longest))}: its prompt takes", longest, context)
     rows = [(file.source, row) for file in files for row in range(file.used)]
     model = load_whole(folder, world.device, compute_dtype(cfg.precision, world.device))
     greedy = Sampling(cfg.max_completion_length, cfg.batch_size)

@@ -11,10 +11,12 @@ import transformers
 from torch import Tensor
 
 from common.errors import MediaError, UserError, counted
+from common.flags import ReadingFlags
 from common.pretrained.vocabulary import Vocabulary
 from recipes.grpo_audio.chat_text import END_TOKEN, MARKER, SOUND_PART, Span, render_conversation, text_part
 from recipes.grpo_audio.families import Qwen2Audio, family_of
 from recipes.grpo_audio.questions import Question
+from recipes.shared.added_tokens import admit_added_tokens
 from recipes.shared.audio import LONGEST_DECODED_SECONDS, RATE, read_audio
 
 HOP = 160  # samples to a frame of features
@@ -67,9 +69,9 @@ def length_problem(samples: int) -> str | None:
     return f"its clip lasts {seconds} s, and this recipe takes {SHORTEST / RATE:.2f} to {LONGEST // RATE}"
 
 
-def decoded_clips(question: Question) -> list[np.ndarray]:
+def decoded_clips(question: Question, original_media: bool = False) -> list[np.ndarray]:
     """Whatever can be wrong with a row's sounds shows here, so --check need not compute their features."""
-    clips = [without_codec_padding(read_audio(audio)) for audio in question.sounds]
+    clips = [without_codec_padding(read_audio(audio, original_media)) for audio in question.sounds]
     for samples in clips:
         if problem := length_problem(len(samples)):
             raise MediaError(f"{problem}.")
@@ -78,6 +80,8 @@ def decoded_clips(question: Question) -> list[np.ndarray]:
 
 class PromptMaker:
     """With `conversations`, the rows that hold messages are read as such."""
+
+    original_media = False
 
     def __init__(self, folder: Path, reward_format: str, *, conversations: bool = False) -> None:
         self.vocabulary = Vocabulary(folder)
@@ -96,6 +100,13 @@ class PromptMaker:
         self.before, _, self.after = text.partition(MARKER)
         if self.before.count(self.placeholder) != 1:
             raise UserError(f"the chat template in {folder} does not put {self.placeholder} before the text.")
+
+    def apply_flags(self, cfg: ReadingFlags) -> None:
+        self.original_media = cfg.original_media
+        if not cfg.former_token_rules:  # a user's added tokens are then tokens, and only the template's own stay text
+            admit_added_tokens(
+                self.vocabulary, self.before + self.after + END_TOKEN, bool(getattr(cfg, "lora_rank", 0))
+            )
 
     def ids(self, question: Question, samples: int) -> list[int]:
         ids, _ = self.encode(question, [samples])
@@ -131,7 +142,7 @@ class PromptMaker:
         return self._fill(["", answer, END_TOKEN]) if question.messages else self.response_ids(answer)
 
     def make(self, source: str, row: int, question: Question) -> Prompt:
-        clips = decoded_clips(question)
+        clips = decoded_clips(question, self.original_media)
         first, *further = (self._features(samples) for samples in clips)
         ids, earlier_answers = self.encode(question, [len(samples) for samples in clips])
         prompt = Prompt(source, row, question, ids, first.features, first.frames, window=self.window)

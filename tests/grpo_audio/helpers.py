@@ -13,7 +13,7 @@ REFERENCE = ROOT / "tests/reference/grpo_audio"
 MODEL = REFERENCE / "model"
 EXPECTED, ROLLOUTS = (json.loads((REFERENCE / name).read_text()) for name in ("expected.json", "rollouts.json"))
 CASES = {
-    "avqa": ("--data-path", REFERENCE / "data.jsonl", "--reward-format", "plain"),
+    "avqa": ("--data-path", REFERENCE / "data.jsonl", "--reward-format", "plain", "--original-media"),
     "mixture": (
         "--data-path",
         REFERENCE / "spoken.jsonl",

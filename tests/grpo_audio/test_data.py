@@ -46,7 +46,7 @@ def test_any_format_gives_its_first_channel_at_16_khz(tmp_path, name, codec, rat
         frame = av.AudioFrame.from_ndarray(samples.astype(np.float32), format="fltp", layout=layout)
         frame.sample_rate, frame.pts = rate, 0
         container.mux([*stream.encode(frame), *stream.encode()])
-    found = read_audio(tmp_path / name)
+    found = read_audio(tmp_path / name, original=True)
     expected = 0.5 * np.sin(2 * np.pi * 440 * np.arange(16000) / 16000)
     assert len(found) == approx(16000, abs=800) and np.abs(found[2000:14000] - expected[2000:14000]).mean() < 0.03
 

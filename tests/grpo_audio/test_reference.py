@@ -124,6 +124,7 @@ def test_prompts_and_log_probs(case, with_varlen):
         PromptMaker(MODEL, EXPECTED[case]["reward_format"]),
         load_whole(MODEL, torch.device("cpu"), torch.float32),
     )
+    maker.original_media = True
     families = []
     for group, given in zip(EXPECTED[case]["groups"], ROLLOUTS[case], strict=True):
         prompt = maker.make("task", 0, parse_question(read_lines(REFERENCE / group["file"])[group["row"]], [REFERENCE]))
@@ -163,7 +164,7 @@ def test_a_refusal_inside_the_thinking_is_none():
 
 def test_resampling():
     expected = EXPECTED["resample"]
-    samples = read_audio(REFERENCE / expected["file"])
+    samples = read_audio(REFERENCE / expected["file"], original=True)
     assert (len(samples), np.sqrt(np.mean(samples**2))) == (expected["samples"], approx(expected["rms"], abs=0.002))
     assert samples[1000:1016] == approx(expected["samples_1000_to_1015"], abs=0.02)
 
