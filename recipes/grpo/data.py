@@ -121,7 +121,7 @@ class PromptData(ChatData):
         answer = question.conversation.messages[-1]
         if not answer.extras and all(isinstance(part, Text) for part in answer.parts):
             return question.conversation.turns[-1].answer
-        return self.chat.tokenizer.decode(self.chat.answer_ids(question.conversation, most_pixels)[:-1]).strip()
+        return self.chat.answer_text(self.chat.answer_ids(question.conversation, most_pixels)[:-1]).strip()
 
     def _why_too_long(self) -> str:
         return f"--seq-length less --max-completion-length leaves {self.max_length - 1:,} tokens for a prompt"

@@ -90,7 +90,7 @@ class Rollouts:
         texts, attempts = [], []
         for prompt, group in zip(prompts, completions, strict=True):
             without_stops = [ids[:-1] if ids[-1] in self.stop_ids else ids for ids in group]
-            texts.append(self.chat.tokenizer.decode_batch(without_stops, skip_special_tokens=True))
+            texts.append(list(map(self.chat.answer_text, without_stops)))
             for number, text in enumerate(texts[-1]):
                 attempts.append(Attempt(text, prompt.record, prompt.place, number, prompt.messages))
         values = iter(self.world.from_leader(self.rewards.score(attempts if self.world.leads_its_samples else [])))

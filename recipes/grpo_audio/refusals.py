@@ -17,7 +17,7 @@ SHORT_FORM = re.compile(r"\b(?:can'?t|cannot|won't|i'm|i'll|i'd)\b|n't\b|'s\b")
 HELPING = (
     r"(?:help(?! but| notic)|assist|provid|giv|shar|do(?:ing)?\b|answer|compl[yi]|fulfil|writ|creat|generat|produc"
     r"|explain|describ|tell(?! you how (?:happy|glad|much))|reveal|disclos|discuss|support|condon|promot|encourag"
-    r"|engag|participat|tak(?:e|ing) part|be part|offer|recommend|advis|guid|walk you|continu|spoil|facilitat)"
+    r"|engag|participat|tak(?:e|ing) part|be part|say$|offer|recommend|advis|guid|walk you|continu|spoil|facilitat)"
 )
 WILL_NOT = r"(?:(?:can|will|shall|do|must|am|would (?:rather|prefer)) (?:\w+ly )?(?:not|never)|am unable|refuse)"
 REFUSES = re.compile(

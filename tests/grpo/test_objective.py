@@ -122,9 +122,11 @@ def test_two_steps_equal_a_stock_loop(stock_model, tmp_path, family, processes, 
         expected = stock_step(stock, reference, optimizer, samples, groups, step, stops, s)
         assert {name: row[name] for name in expected} == approx(expected, rel=2e-3, abs=2e-5)
 
+        special = tokenizer.added_tokens_decoder  # a reward sees those of them that give a chat no structure
         for _, one in completions:
             ids = one["ids"][:-1] if one["ids"][-1] in stops else one["ids"]
-            assert one["text"] == tokenizer.decode(ids, skip_special_tokens=True) and not set(ids) & set(stops)
+            as_text = [id_ for id_ in ids if id_ not in special or special[id_].content in one["text"]]
+            assert one["text"] == tokenizer.decode(as_text) and not set(ids) & set(stops)
             spread, length = one["rewards"]["spread"], one["rewards"]["length"]
             assert one["reward"] == (None if spread is length is None else approx((spread or 0) - 0.5 * (length or 0)))
     assert len(rows) == 2 and 0 < rows[0]["unfinished"] < 1

@@ -21,6 +21,7 @@ CASES = {
         REFERENCE / "safety.jsonl",
         "--safety-mixture",
         0.3,
+        "--original-rewards",
     ),
 }
 SHORT = ("--num-generations", 3, "--max-completion-length", 6, "--reward", "tests.grpo_audio.helpers:vowels:0.5")

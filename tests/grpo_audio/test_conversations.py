@@ -108,13 +108,14 @@ def test_the_flag_decides_whether_messages_are_the_prompt(tmp_path, sound_of):
         {"messages": [ASKED, ANSWERED], "audio_path": path, "solution": "3", "id": 1},
         {"audio_path": path, "solution": "3", "dataset_name": "gsm8k"},
     ]
-    output = check(tmp_path, rows, "--dataset-num", 0).output
-    assert "never sees the `messages` of 1 row" in output and "Which?" not in output
+    assert "give --conversations" in check(tmp_path, rows, check=False).error
+    output = check(tmp_path, rows, "--original-prompts").output
+    assert "`messages` (1)" in output and "Which?" not in output
     assert f"<|audio_eos|>\n{SPOKEN}" in output
 
     output = check(tmp_path, [*rows, {"messages": [ASKED, ANSWERED], "audios": [path]}], "--conversations").output
     assert "<|AUDIO|>*8<|audio_eos|>\nWhich?<|im_end|>\n<|im_start|>assistant\n[[3]]" in output
-    assert "Keys that are not used: `id` (1)." in output and "never sees" not in output
+    assert "Keys that are not used: `id` (1)." in output
     assert "1 row has no messages" in output and "1 row has no `solution`" in output
     assert "The last answer of 1 row is not used" in output
 

@@ -173,7 +173,7 @@ def test_resampling():
 def test_other_normalisations_and_a_temperature_against_the_naive_computation(tmp_path, loss_type):
     flags = ("--replay", replay_file(tmp_path / "groups.jsonl", "avqa"), "--loss-type", loss_type, "--temperature", 0.7)
     # On two processes, so that each rank's mean length differs from the step's.
-    train(tmp_path / "run", *flags, "--max-completion-length", 20, "--beta", 1, processes=2)
+    train(tmp_path / "run", *flags, "--max-completion-length", 20, "--beta", 1, "--scale-rewards", "group", processes=2)
     # The reference is the starting model at the same temperature, so the KL term and its gradient are 0.
     assert metrics(tmp_path / "run")[0]["kl"] == approx(0, abs=1e-6)
     stock, total, tokens, loss = Stock(MODEL), 0, 0, 0

@@ -102,7 +102,7 @@ def test_numbers_that_python_wrote_come_back(numerator, denominator, separator):
 @given(st.lists(st.sampled_from([*"019.,/^-e% {}$²½_", r"\frac", r"\boxed{", " million"]), max_size=12))
 def test_no_text_fails(pieces):
     text = "".join(pieces)
-    assert reward(text, text) == (number_in(text) is not None)
+    assert reward(text, text) == 1  # by its number, or else as text
 
 
 @pytest.mark.parametrize(

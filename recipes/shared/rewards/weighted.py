@@ -19,7 +19,7 @@ CHOICES = "exact, number, choice, format, iou, file.py:function, module:function
 class Attempt(NamedTuple):
     """One completion, with all that a reward may want to know about it."""
 
-    text: str  # decoded without special tokens, and not stripped
+    text: str  # decoded without the chat template's own tokens, and not stripped
     row: dict[str, Any]  # the record's keys, and `solution`: None, a text, a number or a list
     place: str  # the record's file and line
     number: int  # of the completion in its group, from 0
