@@ -9,7 +9,7 @@ If it is interrupted, run the same command again, on any number of devices.
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
@@ -40,6 +40,7 @@ from recipes.anole.vocabulary import Vocabulary
 from recipes.anole.vqgan import Vqgan, load_vqgan, read_pixels
 from recipes.shared.media_paths import media_folders
 from recipes.shared.resumable_work import ResumableWork, require_new
+from recipes.shared.stray_media import refuse_stray_media
 
 RECORDS_PER_PIECE = 256  # what an interruption can cost each rank
 
@@ -70,10 +71,14 @@ def parts_of(record: Any, folders: list[Path], tally: Tally | None = None) -> di
     record, tally = without_nulls(record), Tally() if tally is None else tally
     if isinstance(record, dict) and "response" in record:
         tally.add_unused_keys(record, ("prompt", "response"))
-        return {
+        parts = {
             "prompt_tokens": parse_segments(record.get("prompt", ""), "`prompt`", folders, tally),
             "response_tokens": parse_segments(record["response"], "`response`", folders, tally),
         }
+        remedy = 'Make each a segment {"type": "image", "content": PATH} of `prompt` or `response`'
+        shown = pictures_among(chain.from_iterable(parts.values()))
+        refuse_stray_media(record, record.keys() - {"prompt", "response"}, shown, folders, remedy=remedy)
+        return parts
     if not isinstance(record, dict) or "text" not in record or "image" not in record:
         keys = f" Its keys are {list(record)}; --columns renames them." if isinstance(record, dict) else ""
         raise UserError(f"it needs `text` and an `image`, or a `response`.{keys}")
@@ -83,13 +88,17 @@ def parts_of(record: Any, folders: list[Path], tally: Tally | None = None) -> di
 
 
 def check_records(
-    records: IndexedRecords | Sources | CaptionedPictures, vocabulary: Vocabulary, folders: list[Path], world: World
+    records: IndexedRecords | Sources | CaptionedPictures,
+    vocabulary: Vocabulary,
+    folders: list[Path] | Callable[[int], list[Path]],
+    world: World,
 ) -> None:
     """Raises one error for all the bad records. Every rank must call this, because each checks a share."""
     problems_on_this_rank, tally_on_this_rank = {}, Tally()
     for record in range(world.rank, len(records), world.size):
         try:
-            segments = _all_segments(records.value(record), folders, tally_on_this_rank)
+            own_folders = folders(record) if callable(folders) else folders
+            segments = _all_segments(records.value(record), own_folders, tally_on_this_rank)
             vocabulary.encode("".join(segment for segment in segments if isinstance(segment, str)))
         except UserError as error:
             problems_on_this_rank[record] = str(error)
@@ -136,11 +145,12 @@ def main(cfg: Config, world: World) -> None:
     require_new(cfg.output)
     source = find_source(cfg.load, world=world)
     records = _open_records(cfg, world)
-    check_records(records, source.vocabulary, [Path()], world)  # it opens no picture, so any folder will do
-    vqgan = load_vqgan(source, world.device, with_decoder=False)
 
     def folders_of(record: int) -> list[Path]:
         return media_folders(records.file_of(record), cfg.data_dir) if isinstance(records, Sources) else [Path()]
+
+    check_records(records, source.vocabulary, folders_of, world)
+    vqgan = load_vqgan(source, world.device, with_decoder=False)
 
     def files_of(record: int) -> list[Path]:
         return [one for one in _all_segments(records.value(record), folders_of(record)) if isinstance(one, Path)]

@@ -84,7 +84,7 @@ class PairData(ChatData):
 
     def _measure(self, record: int) -> Any:
         pair = self._parsed_ahead.pop(record, None) or self._parse(record)
-        remarks.count_record(self.tally, pair)
+        self._inspect(record, pair)
         try:
             whole, answers = self._encode_pair(pair)
         except MediaError as error:
@@ -92,6 +92,8 @@ class PairData(ChatData):
         measured = self._measure_encoded(record, whole)
         if not answers:
             return measured._replace(targets=0)
+        for ids in answers:  # `whole` holds only the longer one
+            remarks.count_added_tokens(self.tally, ids, ids, self.chat)
         return measured._replace(tokens=Answered(prompt_of(whole), [], answers).tokens, targets=sum(map(len, answers)))
 
     def _why_too_long(self) -> str:

@@ -12,6 +12,7 @@ from common.data.loader import to_device
 from recipes.onegen.batch import pack
 from recipes.onegen.rows import unsupervised_row
 from recipes.onegen.trained import TrainedModel
+from recipes.shared.context_length import context_length, too_long
 from recipes.shared.decoding import KeyValueCache, decode, sample
 
 STRETCH = 128  # the cache grows by so many tokens at a time, since most texts end long before their limit
@@ -53,6 +54,11 @@ def write(
     sampling: Sampling = GREEDY,
 ) -> None:
     """Continue the drafts side by side. No token is computed twice, and no draft's text depends on another's."""
+    context = context_length(trained.source.sizes)
+    for draft in drafts:
+        if len(draft.prompt) >= context:
+            raise too_long("a prompt takes", len(draft.prompt), context)
+        draft.budget = min(draft.budget, context - len(draft.prompt))
     model, device = trained.model, trained.device
     active = list(range(len(drafts)))  # for each row of the cache, the number of its draft
     prompt_rows = [unsupervised_row(draft.prompt, markers=[]) for draft in drafts]

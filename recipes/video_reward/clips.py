@@ -20,7 +20,7 @@ from recipes.video_reward.prompts import reward_token
 from recipes.video_reward.source import Source
 
 NO_CLIP = ClipShape(seconds=[0, 0], duration=1, height=0, width=0)
-DECODING_VERSION = 2  # in the keys of cached frames and scores. Raise it when the same file gives other frames.
+DECODING_VERSION = 3  # in the keys of cached frames and scores. Raise it when the same file gives other frames.
 
 
 class LoadedClip(NamedTuple):
@@ -42,7 +42,8 @@ class Clips(NamedTuple):
 class ClipMaker:
     """Turns videos and their prompts into the model's inputs."""
 
-    def __init__(self, source: Source, cache: FrameCache | None = None) -> None:
+    def __init__(self, source: Source, cache: FrameCache | None = None, original_media: bool = False) -> None:
+        self.original_media = original_media
         self.backbone = source.backbone
         self.vocabulary = source.vocabulary
         self.settings = source.settings
@@ -68,7 +69,7 @@ class ClipMaker:
 
     def length(self, path: Path, prompt: str, tally: Tally | None = None) -> int:
         """Counts the clip's tokens without decoding it. `tally` counts the kinds of clip that need special care."""
-        video = probe(path)
+        video = probe(path, self.original_media)
         # A rotation swaps the sides, which changes no count.
         shape = self._shape(video, self._indices(video), video.height, video.width)
         if tally is not None:
@@ -83,7 +84,7 @@ class ClipMaker:
 
     def load(self, path: Path, prompt: str) -> LoadedClip:
         key = [vars(self.rule), self.backbone.frame_size(self.rule, 720, 1280), self.backbone.sizes.model_type]
-        key.append(DECODING_VERSION)
+        key += [DECODING_VERSION, self.original_media]
         decoded = self.cache.get(path, key, lambda: self._decode(path)) if self.cache else self._decode(path)
         frames = decoded["frames"]  # (frames, 3, height, width)
         *seconds, duration = decoded["seconds"].tolist()
@@ -141,7 +142,7 @@ class ClipMaker:
         return ClipShape([index / video.rate for index in indices], video.seconds, *size)
 
     def _decode(self, path: Path) -> dict[str, Tensor]:
-        video = probe(path)
+        video = probe(path, self.original_media)
         indices = self._indices(video)
         shape = self._shape(video, indices, video.height, video.width)
 

@@ -266,7 +266,7 @@ def open_data(file: PairFile, source: Source, cfg: Any, world: World) -> tuple[P
     )
     if cache and world.local_rank == 0:
         cache.shrink()
-    maker = ClipMaker(source, cache)
+    maker = ClipMaker(source, cache, cfg.original_media)
 
     def open_pairs(purpose: str, path: Path, pairs: Sequence[Pair], thorough: bool) -> PairData:
         data = PairData(path, pairs, maker, cfg, world, thorough)

@@ -17,6 +17,7 @@ from common.distributed.world import World
 from common.errors import MediaError, UserError
 from common.files import digest
 from common.flags import UNSET, NeededPath, NeededText, Precision, ReadingFlags
+from recipes.shared.context_length import context_length
 from recipes.shared.media_paths import find_media
 from recipes.shared.resumable_work import ResumableWork
 from recipes.shared.settings import Settings
@@ -47,6 +48,8 @@ class ScoringFlags(ModelChoices):
     """Do not normalise the scores."""
     mm_data: Path | None = None
     """MindSpeed-MM's data.json, whose frame settings and inference_param become the defaults."""
+    original_media: bool = field(default=False, kw_only=True)
+    """As in training: read clips with the faults of the original code."""
 
     # --- Memory and speed
     max_length: int = 16384
@@ -66,6 +69,8 @@ class ScoringFlags(ModelChoices):
             raise UserError("give --load and --data-path, a --batch-size from 1, and --num-workers from 0.")
         chosen = {name: getattr(self, name) for name in choices}
         scorer = Scorer(self.load, precision=self.precision, world=world, **chosen)
+        scorer.maker.original_media = self.original_media
+        self.max_length = min(self.max_length, context_length(scorer.source.backbone.sizes.get_text_config()))
         scorer.calibration = calibration or scorer.calibration
         if not (self.raw or scorer.can_normalise):
             lacking = ", ".join(name for name in scorer.dimensions if name not in scorer.calibration)
@@ -97,6 +102,7 @@ def scores_key(scorer: Scorer, clips: Sequence[Clip], folders: list[Path], cfg: 
         scorer.dtype,
         cfg.raw or scorer.calibration,
         cfg.max_length,
+        cfg.original_media,
         clips,
         DECODING_VERSION,
     ]

@@ -17,9 +17,10 @@ from common.flags import ReadingFlags
 from common.reporting.summaries import describe_lengths
 from recipes.shared.asked import asked_in_messages
 from recipes.shared.conversation_records import ParsedRecord, parse_record
-from recipes.shared.images import decode_image, has_clear_pixels
+from recipes.shared.images import decode_image
 from recipes.shared.media_paths import media_folders
 from recipes.shared.messages import Clip, Message, Picture, Sound, media_in
+from recipes.shared.stray_media import refuse_stray_media
 from recipes.shared.vlm import remarks
 from recipes.shared.vlm.batch import Batch, pack
 from recipes.shared.vlm.chat import ChatFormat, LoadedMedium, RewritesHistory, Sample
@@ -83,6 +84,8 @@ class ChatData:
             chat_identity,
             chat.pixel_bounds,
             chat.sampling,
+            chat.original_media,
+            chat.rules.guesses_by_name,
             max_length,
             last_turn_only,
             code_fingerprint(self.reader_file),
@@ -226,7 +229,7 @@ class ChatData:
     def _measure(self, record: int) -> Any:
         """The record's `Measured`, or {"pieces": a list of them}."""
         parsed = self._parsed_ahead.pop(record, None) or self._parse(record)
-        remarks.count_record(self.tally, parsed)
+        self._inspect(record, parsed)
         conversation = Conversation.from_messages(parsed.messages, parsed.tools)
         try:
             return _without_defaults(self._measure_sample(record, conversation))
@@ -251,19 +254,20 @@ class ChatData:
         remarks.count_sample(self.tally, sample, self.chat)
         try:
             if self.thorough:
-                self._decode_pictures(sample)
+                for path in sample.images:
+                    decode_image(path, self.chat.upright)
                 for clip in sample.clips:
                     self.chat.load_clip(clip)
         except MediaError as error:
             return measured._replace(unreadable=str(error))
         return measured
 
-    def _decode_pictures(self, sample: Sample) -> None:
-        for path, header in zip(sample.images, sample.headers, strict=True):
-            if header.has_alpha and not self.chat.on_white:
-                self.tally[remarks.ALPHA_DROPPED] += has_clear_pixels(path)
-            else:
-                decode_image(path, self.chat.upright)
+    def _inspect(self, record: int, parsed: ParsedRecord) -> None:
+        remarks.count_record(self.tally, parsed)
+        if parsed.unused_keys and not self.chat.original_media:
+            shown = [medium.path for medium in media_in(parsed.messages)]
+            folders = media_folders(self.records.file_of(record), self.data_dir)
+            refuse_stray_media(self.records.value(record), parsed.unused_keys, shown, folders)
 
     def _describe_media(self) -> str:
         media = [counted(sum(sample.images for sample in self.samples), "image")]
