@@ -83,11 +83,6 @@ def lay_on_white(image: Image.Image) -> Image.Image:
     return background
 
 
-def has_clear_pixels(path: PictureFile) -> bool:
-    image = decode_image(path, upright=False)
-    return image.mode == "RGBA" and bool(np.asarray(image.getchannel("A")).min() < 255)
-
-
 def _has_alpha(image: Image.Image) -> bool:
     return image.has_transparency_data and not image.mode.startswith(("I", "F")) and image.mode != "RGB"
 

@@ -82,7 +82,8 @@ class Questions:
         self.tally = Tally()
         self.identity = [self.records.fingerprint, chat_identity, chat.original_media, system, max_length]
         key, count = ["questions", self.identity, code_fingerprint(__file__)], len(self.records)
-        rows, problems = scan(self.records, count, self._check, key, cfg, world, self._media_of, tally=self.tally)
+        scanned = scan(self.records, count, self._check, key, cfg, world, self._media_of, tally=self.tally)
+        (rows, problems), self.media = scanned, scanned.media
         unreadable = {record: row["error"] for record, row in enumerate(rows) if row and "error" in row}
         if problems:
             raise bad_records(problems | unreadable, self.records.place, count)

@@ -15,7 +15,6 @@ SPLIT = "record: split into several samples, since the chat template rewrites ea
 SHRUNK = "picture: shrunk, so that the sample fits in --seq-length."
 SHRUNK_CLIP = "clip: given fewer frames or pixels, so that the sample fits in --seq-length."
 PADDED = "picture: too narrow for the model, and padded with white."
-ALPHA_DROPPED = "picture: transparent in places, and read as the model's own processor reads it, not on white."
 ON_WHITE = "picture: any transparency lies on white."
 CONTEXT_ONLY = "record: answers with `loss` false or `weight` 0 are not learnt."
 TOOLS_OR_REASONING = "record: tools, calls and reasoning go to the chat template."
@@ -24,7 +23,7 @@ SPECIAL_TOKENS = "sample: special tokens in the text, such as those around a box
 EMPTY_ANSWER = "pair: one answer is empty, and so is only the end of the turn."
 READ_TOKEN, WRITTEN_TOKEN = "read token ", "written token "  # before an added token's id; these are never said
 
-ALWAYS_SAID = (EMPTY_ANSWER, SPLIT, SHRUNK, SHRUNK_CLIP, PADDED, ALPHA_DROPPED)
+ALWAYS_SAID = (EMPTY_ANSWER, SPLIT, SHRUNK, SHRUNK_CLIP, PADDED)
 SINCE_FIRST_RELEASE = (SHRUNK, ON_WHITE, CONTEXT_ONLY, TOOLS_OR_REASONING, GROUNDING, SPECIAL_TOKENS)
 
 
