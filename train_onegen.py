@@ -35,7 +35,7 @@ from common.checkpointing import Run, settle_batch_size
 from common.data import to_device
 from common.distributed import World
 from common.errors import UserError
-from common.flags import UNSET, NeededCount, NeededPath
+from common.flags import UNSET, NeededCount, NeededPath, Switch
 from common.optimizer import build_optimizer, clip_gradients, rate_factor, set_rates
 from common.training import Loop, Work, report_check, start_job, start_run, training_loop
 from recipes.onegen import demo
@@ -92,8 +92,8 @@ class Config(DataFlags):  # the base class adds the common flags, and reads --wo
     """The same for documents."""
     max_length: int = 1024
     """A record or a document is cut after this many tokens."""
-    append_eos: bool = False
-    """Add the tokenizer's end token to training records that have none."""
+    append_eos: Switch = True
+    """Add the end token to training records that have none, so that the model learns to stop. The original does not."""
 
     # --- Groups and negatives
     group_size: int = 4

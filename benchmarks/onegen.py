@@ -66,6 +66,7 @@ def prepare(size: str, folder: Path, device: torch.device) -> Programs:
             print(json.dumps({"messages": turn(text(half), answer, **links)}), file=records)
 
     flags = [
+        *("--append-eos", "false"),  # the rows of the baselines
         *("--db-path", folder / "db.jsonl", "--new-tokens", "[Q]", "w1", "[D]", "w2", "--no-shuffle"),
         *("--query-markers", "[Q]", "--document-markers", "[D]", "--query-templator", "DocumentTemplator"),
         *("--group-size", GROUP, "--n-pos-per-sent", ANCHORS, "--n-neg-per-pos", NEGATIVES),

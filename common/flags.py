@@ -239,7 +239,7 @@ class CommonFlags(LoraFlags, ReadingFlags, BatchFlags, OptimizerFlags, DeviceFla
     )
     leave_results_alone: ClassVar[frozenset[str]] = flags_allowed_to_change_on_resume  # its released name
     # A run that began under one of these values keeps it. So does a run from before the flag existed.
-    former_defaults: ClassVar[Mapping[str, Any]] = {
+    former_defaults: ClassVar[dict[str, Any]] = {
         "original_media": True,
         "former_token_rules": True,
         "val_split": "record",

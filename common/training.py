@@ -32,7 +32,6 @@ from common.checkpointing.checkpoints import Checkpoints
 from common.checkpointing.export import TrainedWeights, WeightsOfStep, export_on_main
 from common.checkpointing.free_space import check_disk
 from common.checkpointing.model_card import serving_advice
-from common.checkpointing.origin import origin_of, weights_in
 from common.checkpointing.rescue import ValidationRescue
 from common.checkpointing.run import Run, checked_save_folder, open_run
 from common.command_line import parse_flags
@@ -59,6 +58,7 @@ from common.reporting.projected_job import ProjectedJob
 from common.reporting.source_losses import SourceLosses
 from common.reporting.speed import StepTimer
 from common.reporting.summaries import ShownSamples, describe_plan, describe_training
+from common.trained_weights import origin_of, weights_in
 
 Flags = TypeVar("Flags", bound=CommonFlags)
 Step = TypeVar("Step")

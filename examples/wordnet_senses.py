@@ -117,9 +117,7 @@ def bm25_scores(queries: list[Sense], documents: list[Sense], k1: float = 1.2, b
 def train(folder: Path, name: str, *flags: str) -> list[float]:
     """The last validation's recall@1, recall@5 and MRR."""
     command: list[Any] = [sys.executable, SCRIPT, "--workflow", folder / "workflow.json", "--save", folder / name]
-    subprocess.run(
-        [*command, "--val-path", folder / "val.jsonl", "--append-eos", "--num-workers", "0", *flags], check=True
-    )
+    subprocess.run([*command, "--val-path", folder / "val.jsonl", "--num-workers", "0", *flags], check=True)
     scores = json.loads((folder / name / "metrics.jsonl").read_text().splitlines()[-1])
     return [scores[f"val_{key}"] for key in ("recall@1", "recall@5", "mrr")]
 

@@ -62,14 +62,14 @@ def serving_advice(folder: Path) -> str | None:
     if not (folder / "adapter" / ADAPTER_CONFIG).exists():
         return None
     config = read_json_object(folder / "adapter" / ADAPTER_CONFIG)
-    advice = "Give transformers, vLLM, SGLang and llama.cpp this folder itself, where LoRA is merged in. "
     with safe_open(folder / "adapter" / ADAPTER_WEIGHTS, "pt") as weights:
         has_only_factors = all(map(is_lora_weight, weights.keys()))
+    advice = "Load or serve this folder itself, where LoRA is merged in. `adapter/` "
     if not has_only_factors:
-        return advice + "`adapter/` is for peft alone, since it also holds weights that trained in full."
+        return advice + "is for peft alone: vLLM, SGLang and llama.cpp refuse or skip its weights that trained in full."
     if not (config.get("auto_mapping") or {}).get("base_model_class", "").endswith("ForCausalLM"):
-        return advice + "`adapter/` is for peft alone, since servers may name this model's layers otherwise."
-    return advice + "`adapter/` holds the same update for peft."
+        return advice + "is for peft alone: servers such as vLLM may skip layers that they name otherwise."
+    return advice + "holds the same update for peft."
 
 
 def _metadata_of(model: Path) -> dict[str, Any]:

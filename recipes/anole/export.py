@@ -10,11 +10,11 @@ import tyro
 
 from common.checkpointing.checkpoint_folder import open_checkpoint
 from common.checkpointing.export import check_export_folder
-from common.checkpointing.origin import weights_in
 from common.command_line import parse_flags
 from common.errors import exit_on_user_error
 from common.pretrained.lora import lora_flags
 from common.pretrained.weights import match_layout
+from common.trained_weights import report_export, weights_in
 from recipes.anole.layouts import export_anole, find_source
 from recipes.anole.model import Anole
 
@@ -43,7 +43,7 @@ def main(cfg: Config) -> None:
     layout = match_layout(model, source, model.stored_as)
     row_format = model.row_format_after(flags["row_format"])
     export_anole(model, weights_in(checkpoint, model), source, layout, row_format, cfg.save)
-    print(f"The model of step {checkpoint.step} is in {cfg.save}")
+    report_export(checkpoint.step, cfg.save)
 
 
 if __name__ == "__main__":

@@ -10,13 +10,13 @@ import tyro
 
 from common.checkpointing.checkpoint_folder import open_checkpoint
 from common.checkpointing.export import check_export_folder
-from common.checkpointing.origin import weights_in
 from common.command_line import parse_flags
 from common.errors import exit_on_user_error
 from common.pretrained.hub import find_folder
 from common.pretrained.lora import lora_flags
 from common.pretrained.model_folder import ModelFolder
 from common.pretrained.weights import match_layout
+from common.trained_weights import report_export, weights_in
 from recipes.grpo_audio.model import AudioLM, part_of
 from recipes.grpo_audio.source import export_audio_model
 
@@ -43,7 +43,7 @@ def main(cfg: Config) -> None:
     layout = match_layout(model, source, model.stored_as)
     trained, conversations = weights_in(checkpoint, model), flags.get("conversations", False)
     export_audio_model(model, trained, layout, flags["reward_format"], cfg.save, conversations=conversations)
-    print(f"The model of step {checkpoint.step} is in {cfg.save}")
+    report_export(checkpoint.step, cfg.save)
 
 
 if __name__ == "__main__":

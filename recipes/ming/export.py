@@ -10,12 +10,12 @@ import tyro
 
 from common.checkpointing.checkpoint_folder import open_checkpoint
 from common.checkpointing.export import check_export_folder, write_export
-from common.checkpointing.origin import weights_in
 from common.command_line import parse_flags
 from common.errors import exit_on_user_error
 from common.pretrained.adapter_folder import MergedFolder
 from common.pretrained.lora import lora_flags
 from common.pretrained.weights import match_layout
+from common.trained_weights import report_export, weights_in
 from recipes.shared.vlm.freezing import TargetFlags
 from recipes.shared.vlm.generation_settings import taught_stop_ids
 from recipes.shared.vlm.loading import open_model
@@ -57,7 +57,7 @@ def main(cfg: Config) -> None:
         source.rounds_to = trained.origin.compute_dtype
     with with_settings(processor_folder, apply_pixel_flags(chat, flags)) as processor_folder:
         write_export(model, trained, source, layout, processor_folder, cfg.save, stop_ids=stop_ids)
-    print(f"The model of step {checkpoint.step} is in {cfg.save}")
+    report_export(checkpoint.step, cfg.save)
 
 
 if __name__ == "__main__":

@@ -10,12 +10,12 @@ import tyro
 
 from common.checkpointing.checkpoint_folder import open_checkpoint
 from common.checkpointing.export import check_export_folder
-from common.checkpointing.origin import weights_in
 from common.command_line import parse_flags
 from common.errors import exit_on_user_error
 from common.pretrained.hub import find_folder
 from common.pretrained.lora import lora_flags
 from common.pretrained.weights import match_layout
+from common.trained_weights import report_export, weights_in
 from recipes.onegen.model import OneGen
 from recipes.onegen.source import Source, export_onegen
 
@@ -45,7 +45,7 @@ def main(cfg: Config) -> None:
     model = OneGen(source.sizes, source.special_ids, lora_flags(flags))
     layout = match_layout(model, source.weights, model.stored_as)
     export_onegen(model, weights_in(checkpoint, model), source, layout, flags, cfg.save)
-    print(f"The model of step {checkpoint.step} is in {cfg.save}")
+    report_export(checkpoint.step, cfg.save)
 
 
 if __name__ == "__main__":

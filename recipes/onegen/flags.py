@@ -45,6 +45,7 @@ class DataFlags(CommonFlags):
     model_class: tyro.conf.Suppress[str | None] = None
 
     flags_taking_several_files = (*CommonFlags.flags_taking_several_files, "db_path")
+    former_defaults = CommonFlags.former_defaults | {"append_eos": False}
     flags_explained_in = (PROJECT / "train_onegen.py",)
     flags_allowed_to_change_on_resume = CommonFlags.flags_allowed_to_change_on_resume | {
         "workflow",

@@ -10,11 +10,11 @@ import tyro
 
 from common.checkpointing.checkpoint_folder import open_checkpoint
 from common.checkpointing.export import check_export_folder
-from common.checkpointing.origin import weights_in
 from common.command_line import parse_flags
 from common.errors import exit_on_user_error
 from common.pretrained.hub import find_folder
 from common.pretrained.weights import match_layout
+from common.trained_weights import report_export, weights_in
 from recipes.video_reward.accuracy import calibration_of
 from recipes.video_reward.model import RewardModel
 from recipes.video_reward.settings import resolve
@@ -49,7 +49,7 @@ def main(cfg: Config) -> None:
     layout = match_layout(model, source.weights, source.stored_as)
     calibration = calibration_of(checkpoint.state["scores"], source.settings.eval_dim)
     export_reward_model(model, weights_in(checkpoint, model), source, layout, flags, calibration, cfg.save)
-    print(f"The model of step {checkpoint.step} is in {cfg.save}")
+    report_export(checkpoint.step, cfg.save)
     if not calibration:
         print("That step had no validation, so the model's scores are raw.")
 

@@ -18,10 +18,11 @@ from common.checkpointing.export import (
     staged,
     write_resized,
 )
+from common.data.text_files import read_json_object
 from common.errors import UserError, counted, list_problems
 from common.files import write_json
 from common.pretrained.export_record import write_record
-from common.pretrained.model_folder import FLOAT_TYPES, INDEX, TensorSpec
+from common.pretrained.model_folder import ADAPTER_CONFIG, FLOAT_TYPES, INDEX, TensorSpec
 from common.pretrained.new_tokens import CHOSEN, NEW_ROWS, ResizedTables
 from common.pretrained.vocabulary import Vocabulary
 from common.pretrained.weights import Layout, Stored
@@ -193,3 +194,8 @@ def export_reward_model(
         write_record(staging, "video-reward", record | {"calibration": calibration})
         write_resized(model, trained, source.weights, layout, staging)
         describe_export(staging, base.path, trained)
+        if source.start.merged_adapters and not source.merges_adapters:
+            # They went on training, and `base` holds their earlier update already. So they fit the model before it.
+            earlier, own = (read_json_object(one / "adapter" / ADAPTER_CONFIG) for one in (base.path, staging))
+            own |= {key: earlier.get(key) for key in ("base_model_name_or_path", "revision")}
+            write_json(staging / "adapter" / ADAPTER_CONFIG, own)

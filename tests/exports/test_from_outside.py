@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers as hf
 import yaml
-from peft import AutoPeftModel, AutoPeftModelForCausalLM, PeftModel
+from peft import AutoPeftModel, AutoPeftModelForCausalLM, PeftConfig, PeftModel
 from pytest import approx
 
 from common.checkpointing.checkpoint_folder import open_checkpoint
@@ -97,6 +97,8 @@ def test_a_video_reward_models_export_keeps_the_gain(tmp_path, rank):
         backbone = hf.AutoModelForImageTextToText.from_pretrained(run).model.state_dict(prefix="model.")
         expected = backbone | {"rm_head.weight": weights(run)["rm_head.weight"]}
         torch.testing.assert_close({name: merged[name] for name in expected}, expected, rtol=0, atol=1e-7)
+        video.train(tmp_path / "more", "--lora-rank", rank, load=run)  # its adapters go on training
+        assert PeftConfig.from_pretrained(tmp_path / "more/adapter").base_model_name_or_path == str(base)
 
 
 def val_losses(run):
