@@ -12,12 +12,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from common.data.scan import cache_root
+from common.data.cache import cache_entry
 from common.data.script_files import PACKAGES, PROJECT, script_fingerprint
 from common.distributed import fallbacks
 from common.distributed.layout import lower_precision
 from common.errors import UserError
-from common.files import digest, file_stamp, write_json
+from common.files import digest, file_stamp, write_bytes
 from common.flags import BatchFlags, CommonFlags, OptimizerFlags
 from common.reporting.activation_memory import GPU, activation_bytes
 from common.reporting.memory import Peak, project_peak
@@ -52,7 +52,7 @@ class ProjectedJob:
 
     def _traced(self, flags: CommonFlags, batches: Sequence[Any]) -> list[int]:
         """The bytes of the activations, and of the logits that a pass would keep besides if it had room."""
-        file = cache_root(flags) / "projections" / f"{self._key(flags, batches)}.json"
+        file = cache_entry(flags.cache_dir, "projection", self._key(flags, batches)) / "bytes.json"
         with suppress(OSError, ValueError):
             return json.loads(file.read_text())
         try:
@@ -63,8 +63,7 @@ class ProjectedJob:
             raise CannotProject(str(error).strip().partition("\n")[0]) from error
         traced = [activations, getattr(getattr(self.model, "target_log_probs", None), "recomputed_bytes", 0)]
         with suppress(OSError):  # the scan of the data has said so, if the cache cannot be written
-            file.parent.mkdir(parents=True, exist_ok=True)
-            write_json(file, traced)
+            write_bytes(file, json.dumps(traced).encode(), mode=0o600)
         return traced
 
     def _key(self, flags: CommonFlags, batches: Sequence[Any]) -> str:
