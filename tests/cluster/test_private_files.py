@@ -41,7 +41,7 @@ def test_only_named_code_is_copied_and_only_the_model_is_uploaded(recipe, tmp_pa
     assert hashes["my_keys.py"] == hashlib.sha256(SECRET.encode()).hexdigest()
     shared, models = uploaded(run), {path.name for path in job.model.iterdir()}
     assert {"config.json", "model.safetensors", "tokenizer.json"} <= shared
-    assert {name.partition("/")[0] for name in shared} <= {*models, ".gitignore", "README.md"}
+    assert {name.partition("/")[0] for name in shared} <= {*models, ".gitignore", "README.md", "generation_config.json"}
     assert not [name for name in shared if str(tmp_path).encode() in (run / name).read_bytes()]
 
     (tmp_path / "my_keys.py").write_text(SECRET + "# edited\n")

@@ -10,6 +10,8 @@ from tests.cases import CASES
 from tests.exports.mock_hub import COMMIT
 from tests.launcher import launch
 from tests.ming import helpers as ming
+from tests.ming.test_adapters import edit_settings, write_peft_adapter
+from tests.rewards.test_models import TEMPLATE, write_classifier
 
 MODEL, OTHER = "some/model", "some/other"
 
@@ -50,6 +52,22 @@ def test_other_recipes_and_a_reference_model_do_so_on_two_processes(hub, tmp_pat
     assert json.loads((run / "run.json").read_text())["hub_commits"] == dict.fromkeys(hub.models, COMMIT)
     push_other_files(hub, tmp_path)
     assert "Resuming after step 1" in job.run(run, *flags, processes=2, probe=hub.probe()).output
+    assert not list(hub.home.rglob(hub.commit))
+
+
+@pytest.mark.ci
+def test_so_do_an_adapter_its_base_and_a_reward_model(hub, stock_model, tmp_path):
+    write_peft_adapter(stock_model("smolvlm"), tmp_path / "adapter")
+    edit_settings(tmp_path / "adapter", base_model_name_or_path=MODEL)
+    judge = write_classifier(tmp_path / "judge", "llama", TEMPLATE, num_labels=1)
+    hub.models |= {MODEL: stock_model("smolvlm"), "some/adapter": tmp_path / "adapter", OTHER: judge}
+    data = ming.write_records(tmp_path / "data.jsonl", [{"prompt": "What?"}] * 2)
+    flags = ("--load", "some/adapter", "--reward", OTHER, "--data-path", data, "--save", tmp_path / "run")
+    flags += ("--train-iters", 2, "--num-generations", 2, "--max-completion-length", 2, "--num-workers", 0)
+    launch("train_grpo.py", *flags, "--stop-after", 1, probe=hub.probe())
+    hub.push({})
+    assert "Resuming after step 1" in launch("train_grpo.py", *flags, probe=hub.probe()).output
+    assert json.loads((tmp_path / "run/run.json").read_text())["hub_commits"] == dict.fromkeys(hub.models, COMMIT)
     assert not list(hub.home.rglob(hub.commit))
 
 
