@@ -113,7 +113,7 @@ class Documents:
         """A record's uid, length, marker counts after and before the cut, and remarks. The scan caches it as JSON."""
         row = self.maker.make(parse_conversation(value), with_remarks=True)
         count_unused_keys(value, {"uid", "text"}, set(), self.tally)
-        remarks = [name for name in row.remarks if name != "endless"]  # a document needs no end token
+        remarks = list(row.remarks)
         if not row.markers:
             remarks.append("markerless")
         return [as_uid(value.get("uid"), "`uid`"), len(row.ids), len(row.markers), sum(row.markers_by_answer), remarks]

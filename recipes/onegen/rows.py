@@ -65,7 +65,7 @@ class RowMaker:
         empty_answer = self.templator.segments(Conversation(system=None, turns=["", ""]))[1]
         self.ending = vocabulary.encode(empty_answer.strip())  # what the templator puts after an answer
         if form.append_eos and vocabulary.eos is None:
-            raise UserError("--append-eos needs a tokenizer with an end token.")
+            raise UserError("--append-eos needs a tokenizer with an end token. Give --append-eos false.")
 
     @property
     def stop_ids(self) -> set[int]:
@@ -154,6 +154,5 @@ class RowMaker:
             "joined": self.vocabulary.encode("".join(segments)) != ids,
             "system": conversation.system is not None and not self.templator.system,
             "context": bool(conversation.unlearnt),
-            "endless": not self.form.append_eos and not self._ends_with_stop(ids),
         }
         return [name for name, applies in remarks.items() if applies]

@@ -19,7 +19,6 @@ REMARKS = {
     "joined": "tokenize differently in segments, as in training, than as one text",
     "system": "have a system message, which this templator drops",
     "context": "have an answer whose `loss` or `weight` makes it context only",
-    "endless": "do not finish with an end token, so the model will not learn to stop. Add --append-eos",
     "untaught": "have no target within max_length",
     "markerless": "have no marker in an answer within max_length, and will be dropped",
     "repeated": "repeat a uid, replacing the earlier document",

@@ -14,9 +14,11 @@ EXPECTED = json.loads((REFERENCE / "expected.json").read_text())
 Q, D = "[Question Representation]", "[Document Fragment Representation]"
 
 
-def train(save, *more, workflow=WORKFLOW, probe=None, **options):
+def train(save, *more, workflow=WORKFLOW, probe=None, as_the_original=True, **options):
     """From the reference folder, where the workflows' relative paths start."""
     flags = ("--workflow", workflow, "--save", save, "--num-workers", 0, *more)
+    if as_the_original:
+        flags += ("--append-eos", "false", "--val-split", "record")
     return launch(SCRIPT, *flags, probe=_InReferenceFolder(probe), **options)
 
 

@@ -102,7 +102,7 @@ def test_a_key_that_does_not_fit_the_files_is_named(tmp_path, key, value, words)
 def _hub_has_only_the_reference_data():
     import huggingface_hub
 
-    def download(repository, name, repo_type):
+    def download(repository, name, repo_type, **options):
         assert (repository, repo_type) == ("some/data", "dataset")
         return REFERENCE / name
 
@@ -133,6 +133,7 @@ def test_the_originals_workflows_train(tmp_path, path):
     records = [record("Who?", f"{query} Ada.", [n], [[None]]) for n in range(3)]
     model = tiny_model(tmp_path / "model", "qwen2") if "Qwen2" in settings["info-model"]["model_class"] else MODEL
     flags = ("--load", model, "--db-path", write_records(tmp_path / "db.jsonl", documents), "--epochs", 2)
+    flags += ("--max-length", 200)  # the tiny model has fewer positions than theirs
     flags += ("--data-path", write_records(tmp_path / "train.jsonl", records))
     options = {"workflow": path, "probe": _hub_has_only_the_reference_data}
     if path.stem == "qwen2-7b":
@@ -182,15 +183,15 @@ def test_too_few_documents_are_refused_at_the_start(tmp_path):
     assert "may need 20 distinct" in train(tmp_path, "--n-neg-per-pos", 4, check=False).error
 
 
-def test_empty_positives_train_generation_at_its_weight_and_a_missing_end_is_named(tmp_path):
+def test_empty_positives_train_generation_at_its_weight_and_a_missing_end_is_added(tmp_path):
     data = write_records(tmp_path / "d.jsonl", [record("Who?", f"So{Q} Ada."), record("Who?" * 40, "Cut off.")])
     flags = ("--data-path", data, "--query-templator", "DocumentTemplator", "--no-shuffle", "--group-size", 1)
     output = train(tmp_path / "run", *flags, "--train-iters", 2).output
-    assert "--append-eos" in output and "no target within max_length" in output
+    assert "no target within max_length" in output
     first, second = metrics(tmp_path / "run")
     assert (first["retrieval_loss"], first["loss"]) == (0, approx(0.7 * first["generation_loss"]))
     assert second["targets"] == 0 and "skipped" in second
-    assert "--append-eos" not in train(tmp_path / "ended", *flags, "--train-iters", 1, "--append-eos").output
+    train(tmp_path / "ended", *flags, "--train-iters", 1, as_the_original=False)
     assert metrics(tmp_path / "ended")[0]["targets"] == first["targets"] + 1
 
 
