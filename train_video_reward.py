@@ -20,7 +20,7 @@ A job that was stopped or killed resumes when its command is run again, on any n
 """  # noqa: E501
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -111,6 +111,8 @@ class Config(RewardFlags):  # the base class adds the common flags, and translat
     """Read only so many training pairs of each source."""
     val_max_samples: int | None = None
     """Read only so many validation pairs."""
+    lenient_tables: bool = field(default=False, kw_only=True)
+    """Take a label that is not A, B or same as blank, and a prompt that is a list as text, instead of refusing them."""
     max_length: int = 6144
     """A clip with more tokens, prompt included, is refused at the start."""
     frame_cache_gib: float = 0

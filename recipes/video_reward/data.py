@@ -195,7 +195,10 @@ def _choose_pairs(
 
     def pairs_of(open_file: Callable[[], PairFile]) -> list[Pair]:
         uses_opinions = cfg.loss_type in LOSSES_WITH_OPINIONS
-        pairs, description = attempt(lambda: open_file().pairs(dimensions, uses_opinions)) or ([], "")
+        pairs, description = attempt(lambda: open_file().pairs(dimensions, uses_opinions, not cfg.lenient_tables)) or (
+            [],
+            "",
+        )
         if description:
             notify(description)
         return pairs
@@ -238,6 +241,7 @@ def _cached_pairs(
         return {"training": as_tensors(training), "validation": as_tensors(validation)}
 
     key = [dimensions, cfg.max_samples, cfg.val_max_samples, cfg.use_tied_data, cfg.loss_type, cfg.val_path]
+    key.append(cfg.lenient_tables)
     key += [cfg.val_fraction, cfg.seed, cfg.val_split] if cfg.val_fraction and not cfg.val_path else []
     stored = file.cached(key, val_files, compute)
     return None if stored is None else (StoredPairs(stored["training"]), StoredPairs(stored["validation"]))

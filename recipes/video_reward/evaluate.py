@@ -33,6 +33,8 @@ class Config(ScoringFlags):
     """Gets the clips' scores. Default: a file in ~/.cache/plainloop, which a rerun uses again."""
     json: Path | None = None
     """Gets the accuracies and thresholds."""
+    lenient_tables: bool = False
+    """Take a label that is not A, B or same as blank, and a prompt that is a list as text, instead of refusing them."""
 
 
 def report(pairs: list[Pair], dimensions: list[str], scores: Path, json: Path | None) -> None:
@@ -90,7 +92,7 @@ def main(cfg: Config, world: World) -> None:
     if len(names) > 1 and OVERALL not in names:
         names.append(OVERALL)
     dimensions = [name for name in names if file.has(name)] or scorer.dimensions
-    pairs, description = file.pairs(dimensions, uses_opinions=False)
+    pairs, description = file.pairs(dimensions, uses_opinions=False, is_strict=not cfg.lenient_tables)
     world.print(description)
     pairs = [_with_distinct_names(pair, file.tables, cfg.data_dir) for pair in pairs]
     clips = list(dict.fromkeys(clip for pair in pairs for clip in pair.clips))

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -43,6 +43,7 @@ class RewardFlags(ModelChoices, CommonFlags, ReleasedRewardFlagOrder):
     use_tied_data: Switch = True
     max_samples: int | None = None
     val_max_samples: int | None = None
+    lenient_tables: bool = field(default=False, kw_only=True)
     max_length: int = 6144
     frame_cache_gib: float = 0
     mm_data: Path | None = None
@@ -66,6 +67,7 @@ class RewardFlags(ModelChoices, CommonFlags, ReleasedRewardFlagOrder):
     template: tyro.conf.Suppress[list[str] | None] = None  # so that a checkpoint can be exported without --prompts
 
     flags_explained_in = (PROJECT / "train_video_reward.py",)
+    former_defaults: ClassVar[Mapping[str, Any]] = {**CommonFlags.former_defaults, "lenient_tables": True}
     flag_aliases: ClassVar[Mapping[str, str]] = {
         "model_name_or_path": "load",
         "output_dir": "save",

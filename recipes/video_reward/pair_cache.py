@@ -40,8 +40,9 @@ class CachedPairFile(PairFile):
 
     def dimensions(self) -> list[str]:
         """Every rank must call this."""
-        found = self.cached("dimensions", [], lambda: {"names": dimensions_in(self.table)})
-        return dimensions_in(self.table) if found is None else found["names"]
+        is_strict = not getattr(self.cfg, "lenient_tables", False)
+        found = self.cached(["dimensions", is_strict], [], lambda: {"names": dimensions_in(self.table, is_strict)})
+        return dimensions_in(self.table, is_strict) if found is None else found["names"]
 
     def cached(self, key: Any, other_files: list[Path], compute: Callable[[], dict[str, Any]]) -> dict[str, Any] | None:
         """What `compute` gives, with its tensors mapped from disk. What it printed is printed again.

@@ -11,7 +11,6 @@ from numpy.random import RandomState
 
 from common.data.limits import as_text
 from common.errors import BadData, UserError, counted, describe_bad, list_problems, suggestion
-from common.flags import notify
 from recipes.shared.media_paths import require_local
 from recipes.video_reward.table import EMBEDDED, REPLACED_BY, UNNAMED, Table, column_key, describe_unused, file_of
 from recipes.video_reward.table_files import TableFiles
@@ -21,6 +20,7 @@ OVERALL = "Overall"
 TIE, UNLABELLED = 0, 2
 LABELS = {"a": 1, "b": -1, "same": TIE}
 BLANKS = ("", "invalid", "nan", "na", "n/a", "null", "none")
+OR_LENIENT = "Correct it, or give --lenient-tables to take it"
 LOSSES_WITH_OPINIONS = ("margin", "scaled", "reg")
 
 
@@ -45,7 +45,7 @@ def clip_of(row: dict[str, str], column: str) -> Clip:
     return Clip(name, as_text(row.get("prompt", ""), "the prompt"))
 
 
-def dimensions_in(table: Table) -> list[str]:
+def dimensions_in(table: Table, is_strict: bool = False) -> list[str]:
     """The columns that are mostly labels, and those that have opinion scores. `Overall` counts only if it is alone."""
     found = []
     for name in table.columns:
@@ -59,11 +59,10 @@ def dimensions_in(table: Table) -> list[str]:
             labels = sum(cell in LABELS for cell in cells)
             if 2 * labels > len(cells):
                 found.append(name)
-            elif labels:
-                verb = "is" if labels == 1 else "are"
-                notify(
-                    f"warning: only {labels:,} of the {len(cells):,} cells under {name} {verb} A, B or same, so it is "
-                    "no dimension. Correct the others, or name all dimensions with --eval-dim."
+            elif is_strict and 10 * labels > len(cells):
+                raise BadData(
+                    f"only {labels:,} of the {len(cells):,} cells under {name} say A, B or same. If it is a dimension, "
+                    "correct the others. If it is none, name the dimensions with --eval-dim."
                 )
     spellings: dict[str, str] = {}
     for name in found:
@@ -85,8 +84,13 @@ class PairFile:
     def has(self, column: str) -> bool:
         return column_key(column) in map(column_key, self.table.columns)
 
-    def pairs(self, dimensions: Sequence[str], uses_opinions: bool = True) -> tuple[list[Pair], str]:
-        """Returns the pairs, and a summary to print: of their labels, and of the columns that are not used."""
+    def pairs(
+        self, dimensions: Sequence[str], uses_opinions: bool = True, is_strict: bool = False
+    ) -> tuple[list[Pair], str]:
+        """Returns the pairs, and a summary to print: of their labels, and of the columns that are not used.
+
+        If it `is_strict`, it refuses an unknown label, and a prompt that is a list or an object.
+        """
         for name in dimensions:
             if not (self.has(name) or self.has(f"MOS_A_{name}")):
                 raise BadData(
@@ -98,8 +102,13 @@ class PairFile:
         keys = [column_key(name) for name in dimensions]
         for place, row in zip(self.table.places, self.table.rows, strict=True):
             cells = [row.get(key, "").strip().casefold() for key in keys]
-            unknown_labels += [f"{place}: {cell!r}" for cell in cells if cell not in LABELS and cell not in BLANKS]
+            unknown = [cell for cell in cells if cell not in LABELS and cell not in BLANKS]
+            unknown_labels += [f"{place}: {cell!r}" for cell in unknown]
             try:
+                if is_strict and unknown:
+                    raise UserError(f"its label {unknown[0]!r:.40} is not A, B, same or blank. {OR_LENIENT} as blank.")
+                if is_strict and row.get("prompt", "").startswith(("['", "[{'", "{'")):
+                    raise UserError(f"its prompt is a list or an object. {OR_LENIENT} as text, with its brackets.")
                 opinions_a = tuple(_opinion(row, f"mos_a_{key}") for key in keys)
                 opinions_b = tuple(_opinion(row, f"mos_b_{key}") for key in keys)
                 clips = clip_of(row, "path_A"), clip_of(row, "path_B")
@@ -126,13 +135,10 @@ class PairFile:
             if len(self.tables.files) > 1 and counts[UNLABELLED] < len(pairs):
                 lines += _warn_of_files_without(name, pairs, labels)
         if without_prompt := sum(not pair.clips[0].prompt.strip() for pair in pairs):
-            lines.append(f"warning: {counted(without_prompt, 'pair has', 'pairs have')} no prompt.")
-        if nested := sum(pair.clips[0].prompt.startswith(("['", "[{'", "{'")) for pair in pairs):
-            prompts = counted(nested, "prompt is", "prompts are")
-            lines.append(f"warning: {prompts} a list or an object, which the model reads with brackets and quotes.")
+            lines.append(f"{counted(without_prompt, 'pair has', 'pairs have')} no prompt.")
         if unknown_labels:
             unknown = counted(len(unknown_labels), "label is", "labels are")
-            heading = f"warning: {unknown} not A, B or same, and so taken as none:"
+            heading = f"{unknown} not A, B or same, and so taken as none:"
             lines.append(list_problems(heading, unknown_labels))
         return "\n".join(lines)
 

@@ -16,7 +16,7 @@ from recipes.video_reward.frame_cache import FrameCache
 from recipes.video_reward.frames import FrameRule
 from recipes.video_reward.pairs import Clip, Pair, PairFile, check_labels_suit, dimensions_in, split_by_prompt
 from recipes.video_reward.random_model import write_video
-from tests.video_reward.helpers import garble, moving_pattern, write_clip
+from tests.video_reward.helpers import garble, moving_pattern, train, write_clip
 
 pytestmark = pytest.mark.every_version
 
@@ -189,9 +189,15 @@ def test_an_ambiguous_file_is_refused_with_its_line(tmp_path, content, words):
         PairFile(tmp_path / "pairs.csv").pairs(["VQ"])
 
 
-def test_mistyped_labels_are_counted(tmp_path):
-    (tmp_path / "pairs.csv").write_text("path_A,path_B,prompt,VQ\na,b,c,tie\na,b,c,invalid\na,b,c,A\n")
+def test_mistyped_labels_are_refused_or_else_counted(tmp_path):
+    (tmp_path / "pairs.csv").write_text("path_A,path_B,prompt,VQ\na,b,c,tie\na,b,c,invalid\na,b,c,A\na,b,c,B\n")
     assert "1 label is not A, B or same" in PairFile(tmp_path / "pairs.csv").pairs(["VQ"])[1]
+    assert (
+        "line 2: its label 'tie' is not A, B, same"
+        in train(tmp_path / "run", data=tmp_path / "pairs.csv", check=False).error
+    )
+    (tmp_path / "pairs.csv").write_text("path_A,path_B,prompt,VQ,MQ\na,b,c,A,left\na,b,c,B,right\na,b,c,A,same\n")
+    assert "only 1 of the 3 cells under MQ" in train(tmp_path / "run", data=tmp_path / "pairs.csv", check=False).error
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,8 @@ def test_cells_that_cannot_be_meant_are_named(tmp_path):
     with pytest.raises(UserError, match="two keys that mean vq"):
         PairFile(write_table(tmp_path / "c.jsonl", [ROWS[0] | {"vq": "B"}]))
     listed = write_table(tmp_path / "d.jsonl", [ROWS[0] | {"prompt": ["A fox."]}])
-    assert "1 prompt is a list" in PairFile(listed).pairs(["VQ"])[1]
+    with pytest.raises(UserError, match="its prompt is a list"):
+        PairFile(listed).pairs(["VQ"], is_strict=True)
 
 
 def test_score_lists_what_it_does_not_read_and_refuses_what_it_cannot(tmp_path, capsys):
