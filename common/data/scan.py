@@ -70,7 +70,6 @@ def scan(
     files, path = ([path], path) if isinstance(path, Path) else ([file.path for file in path.files], path.path)
     former_rules = [getattr(cfg, name, False) for name in ("original_media", "former_token_rules")]
     folder = cache_entry(cfg.cache_dir, "scan", [key, script_fingerprint(cfg), former_rules], files)
-    world.barrier()  # every rank now holds the entry
     remove_stale(cfg.cache_dir)
     roots = digest([Path.cwd(), *files, cfg.data_dir])
 

@@ -33,7 +33,7 @@ class AnswerFile:
         size = max(RECORDS_PER_PIECE, FEWEST_BATCHES_PER_PIECE * batch_size)
         key = [key, questions.identity]
         self.work = ResumableWork(
-            output, key, len(questions.records), size, world, media=getattr(questions, "media", None)
+            output, key, len(questions.records), size, world, media=questions.media
         )
 
     def write(self, decoder: GreedyDecoder, num_workers: int) -> None:
