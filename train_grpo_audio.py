@@ -102,7 +102,7 @@ class Config(AudioFlags):  # the base class adds the common flags, and each stag
     importance_level: Literal["token", "sequence"] = field(default="token", kw_only=True)
     """sequence: one ratio for a completion, the geometric mean of its tokens' (GSPO)."""
 
-    # --- Model and data
+    # --- Rows, and the reference
     safe_data_file: Path | None = None
     """Rows to decline: as --data-path, a hub data set, or none. Default: the original's hub data set."""
     original_data_file: Path | None = None

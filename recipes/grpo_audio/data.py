@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.data.faults import BadSamples
+from common.data.media import Media
 from common.data.mix import Mix
 from common.data.scan import Scanned, code_fingerprint, scan
 from common.data.tally import Tally
@@ -111,9 +112,10 @@ class AudioData:
         ]
         settings += [skips_safety_rows, self.purpose, self.original_rules, code_fingerprint(__file__)]
         measured: dict[tuple[str, int], Measured] = {}  # by source and row
-        problems = []
+        problems, media = [], []
         for file in files:
-            results, bad = self._scan(file, settings)
+            results, bad = scanned = self._scan(file, settings)
+            media.append(scanned.media)
             for row, result in zip(file.rows, results, strict=True):
                 if result:
                     measured[file.source, row] = Measured(*result)
@@ -133,6 +135,9 @@ class AudioData:
         # Unreadable rows keep their places, so that repairing a file does not shift the order.
         self.rows = [row for row, measurement in measured.items() if not measurement.unfit]
         self.measured = [measured[row] for row in self.rows]
+        self.media_of_rows = Media.joined(media)  # also of the rows that do not fit
+        self.media = self.media_of_rows.select([n for n, one in enumerate(measured.values()) if not one.unfit])
+        self.validation_media: Media | None = None
         self.lengths = [measurement.prompt_tokens + measurement.response_tokens for measurement in self.measured]
         self.bad = BadSamples(len(measured), cfg)
         unreadable = {}

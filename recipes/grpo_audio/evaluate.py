@@ -119,15 +119,14 @@ def main(cfg: Config, world: World) -> None:
             print(f"{score:7.2%}  {name}")
         print(f"The answers are in {cfg.output}")
 
-    flags = {name: value for name, value in vars(cfg).items() if name != "columns"}  # the fingerprints cover those
-    if not cfg.conversations:  # so that work which an earlier release began goes on
-        del flags["conversations"]
-    key = [
+    key = [  # without paths, so that work on files which have moved goes on
         model.source.fingerprint(),
-        [records.fingerprint for records in opened.values()],
-        flags | {"batch_size": None},  # a rerun may change the batch size
+        {source: records.fingerprint for source, records in opened.items()},
+        [maker.vocabulary.fingerprint(), maker.template, maker.reward_format, conversations, rules],
+        [cfg.original_media, cfg.max_completion_length, cfg.precision],
     ]
-    ResumableWork(cfg.output, key, len(rows), ROWS_PER_PIECE, world).write_lines("Answering", answer)
+    work = ResumableWork(cfg.output, key, len(rows), ROWS_PER_PIECE, world, media=data.media_of_rows)
+    work.write_lines("Answering", answer)
     world.on_main(report)
 
 

@@ -34,7 +34,7 @@ def hold_out(
         record, folders = records[source].value(row), records[source].media_folders(row, cfg.data_dir)
         if maker.conversations and is_conversation(record):
             return asked_in_messages(parse_conversation(record, folders).messages)
-        question = parse_question(record, folders)
+        question = parse_question(record, folders, original_prompts=cfg.original_prompts)
         sound = (
             np.asarray(question.audio.values, object).tolist()
             if isinstance(question.audio, Samples)
@@ -44,7 +44,8 @@ def hold_out(
 
     paths: list[Path] = [file.path for one in records.values() for file in one.files]
     key = [(file.records.fingerprint, file.used, file.chosen) for file in in_order], paths, maker.conversations
-    groups = find_groups(task.records.path, len(rows), asked_in, [key, code_fingerprint(__file__)], cfg, world)
+    settings = [key, cfg.original_prompts, code_fingerprint(__file__)]
+    groups = find_groups(task.records.path, len(rows), asked_in, settings, cfg, world)
     of_task = groups[: task.used]
     is_held_out = np.isin(groups, of_task[choose_held_out(of_task, cfg.val_fraction, cfg.seed, task.records.path)])
 

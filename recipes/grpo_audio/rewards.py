@@ -108,7 +108,8 @@ def _find(entry: str, flag: str, models: RewardModels | None) -> tuple[str, Call
     found = users_reward(source, flag) or (models.output(source, flag, CHOICES) if models else None)
     if not found:
         raise UserError(f"{flag} takes module:function or file.py:function, then an optional :weight; not {entry!r}.")
-    return *found, weight
+    name, function = found
+    return name, function, weight
 
 
 class UsersReward:

@@ -12,14 +12,16 @@ from numpy.random import RandomState
 from common.checkpointing import DATA
 from common.checkpointing.run import Run
 from common.data.faults import BadSamples
+from common.data.splits import pair_up
 from common.distributed.world import World
 from common.errors import BadData, UserError, all_problems_at_once, counted
 from recipes.grpo_audio.completions import Replay
 from recipes.grpo_audio.corrections import continues_the_first_release
 from recipes.grpo_audio.data import AudioData, RowFile
 from recipes.grpo_audio.flags import AudioFlags
+from recipes.grpo_audio.held_out import hold_out
 from recipes.grpo_audio.prompts import Prompt, PromptMaker
-from recipes.grpo_audio.row_files import RowSources, open_records
+from recipes.grpo_audio.row_files import RowSources, as_row_sources, open_records
 from recipes.shared.rollouts.prompt_steps import ONE_PASS as ONE_PASS  # a released name
 from recipes.shared.rollouts.prompt_steps import prompts_by_step
 
@@ -61,12 +63,15 @@ def open_data(cfg: AudioFlags, maker: PromptMaker, world: World) -> tuple[AudioD
             if cfg.val_fraction:
                 world.print(f"note: {cfg.val_path} is the validation data, so --val-fraction holds nothing out.")
         elif cfg.val_fraction and "task" in files:
-            files["task"], val_file = _hold_out(files["task"], cfg.val_fraction, cfg.seed)
+            files, val_file = hold_out(files, maker, cfg, world)
         train_data: Any = None
         if files:
             train_data = attempt(lambda: open_rows(list(files.values()), **options))
         # A bad validation clip must show now, not at the first evaluation.
         val_data = attempt(lambda: open_rows([val_file], thorough=True, purpose="validation")) if val_file else None
+    if val_data and val_file:
+        trained_on = [file for one in files.values() for file in as_row_sources(one.records).files]
+        pair_up(cfg, train_data, val_data, trained_on, as_row_sources(val_file.records).files if cfg.val_path else [])
     return train_data, val_data
 
 
@@ -80,16 +85,6 @@ def _first_rows(source: str, records: RowSources, wanted: int) -> RowFile:
             remedy = "Give --dataset-num 0 to take all of each file."
             raise BadData(f"{name} has {counted(len(rows), 'row')}, fewer than --dataset-num {wanted}. {remedy}", file)
     return file
-
-
-def _hold_out(file: RowFile, fraction: float, seed: int) -> tuple[RowFile, RowFile]:
-    """The rows to train on, and those to validate on. They are drawn as `Sources.split` draws them."""
-    count = max(1, round(fraction * file.used))
-    if count >= file.used:
-        rows = counted(file.used, "row")
-        raise UserError(f"--data-path gives {rows}, so --val-fraction {fraction:g} leaves none to train on.")
-    shuffled = RandomState([seed % 2**32, seed >> 32, 0, 0, 2]).permutation(file.rows).tolist()
-    return file.only(sorted(shuffled[count:])), file.only(sorted(shuffled[:count]))._replace(source="validation")
 
 
 def _needed_field(cfg: AudioFlags) -> str | None:
@@ -110,6 +105,7 @@ class Epoch:
     def __init__(self, data: AudioData, cfg: AudioFlags) -> None:
         self.data, self.cfg = data, cfg
         self.place, self.load, self.show_sample = data.place, data.load, data.show_sample
+        self.media, self.validation_media = data.media, data.validation_media
         self.bad: BadSamples = data.bad
         if cfg.stage == "grpo":
             sources = ["safety", "task"]

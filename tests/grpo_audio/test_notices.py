@@ -32,7 +32,16 @@ def test_unused_keys_are_counted_for_each_file_by_what_it_is_for(opened, tmp_pat
     never = {"id": 2, "audio": 1, "messages": 1}
     for _ in ("scanned", "from the cache"):
         epoch, val_data = opened(
-            "--data-path", path, "--val-path", path, "--safe-data-file", path, "--safety-mixture", 0.5
+            "--data-path",
+            path,
+            "--val-path",
+            path,
+            "--safe-data-file",
+            path,
+            "--safety-mixture",
+            0.5,
+            "--val-split",
+            "record",
         )
         assert epoch.data.tallies["task", str(path)].unused_keys() == never | {"response": 4, "solution": 1, "task": 1}
         assert val_data.tallies["validation", str(path)].unused_keys() == never | {"solution": 1}

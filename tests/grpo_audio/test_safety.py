@@ -42,6 +42,7 @@ def test_a_reward_model_takes_the_rules_place(tmp_path, processes):
     judge = write_judge(0)
     flags = ("--replay", replay_file(tmp_path / "r.jsonl", "mixture"), "--max-completion-length", 2)
     flags += ("--safety-reward", f"{judge}:2", "--reward", f"{judge}:0", "--val-path", REFERENCE / "safety.jsonl")
+    flags += ("--val-split", "record")
     train(tmp_path / "run", *flags, case="mixture", processes=processes)
 
     scores = []

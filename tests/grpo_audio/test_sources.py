@@ -81,6 +81,7 @@ def test_files_folders_patterns_and_columns_with_dataset_num(opened, tmp_path, c
 def test_a_share_of_the_task_rows_is_held_out_as_in_other_recipes(opened, tmp_path):
     path = write_rows(tmp_path / "d.jsonl", range(20))
     flags = ("--data-path", path, "--safe-data-file", REFERENCE / "safety.jsonl", "--safety-mixture", 0.5)
+    flags += ("--val-split", "record")  # all these rows have one clip
     epoch, val_data = opened(*flags, "--val-fraction", 0.25, "--seed", 3)
     held_out = solutions(val_data)
     assert held_out == [int(row["solution"]) for row in Sources(path).split(0.25, 3)[1].values()] and len(held_out) == 5
@@ -141,6 +142,7 @@ def test_repeated_rows_get_their_own_completions_on_any_layout_and_replay(tmp_pa
 def test_each_sources_supervised_loss_and_the_held_out_loss(tmp_path, maker):
     files = write_rows(tmp_path / "a.jsonl", [1, 22, 333]), write_rows(tmp_path / "b.jsonl", [4444, 5, 66])
     flags = ("--stage", "sft", "--safe-data-file", "none", "--global-batch-size", 5, "--micro-batch-size", 2, "--lr", 0)
+    flags += ("--val-split", "record")
     train(
         tmp_path / "run",
         "--data-path",

@@ -69,8 +69,9 @@ def prepare(folder, recipe, fault):
     job = CASES[recipe](folder)
     flags = ("--reward", f"{folder}/mine.py:mine")
     if recipe == "ming":
-        flags = ("--val-generate", "--val-max-new-tokens", 2, "--val-score", f"{folder}/mine.py:mine")
-    return job, partial(job.run, folder / "run", "--train-iters", 2, *flags, probe=be_impatient, timeout=100)
+        flags = ("--val-generate", "--val-max-new-tokens", 2, "--val-batch-size", 1)
+        flags += ("--val-score", f"{folder}/mine.py:mine")
+    return partial(job.run, folder / "run", "--train-iters", 2, *flags, probe=be_impatient, timeout=100)
 
 
 def signal_the_first_rank(folder, ranks):
@@ -88,7 +89,7 @@ def signal_the_first_rank(folder, ranks):
     ],
 )
 def test_a_signal_saves_the_last_step_and_stops(tmp_path, recipe, fault, processes):
-    _, run = prepare(tmp_path, recipe, fault)
+    run = prepare(tmp_path, recipe, fault)
     output = run(processes=processes, meanwhile=partial(signal_the_first_rank, tmp_path)).output
     assert "the reward mine has been working on" in output and "data.jsonl, record" in output
     assert "Stopped after step 1 on SIGTERM" in output and "Traceback" not in output
@@ -107,7 +108,7 @@ def test_a_signal_saves_the_last_step_and_stops(tmp_path, recipe, fault, process
     ],
 )
 def test_a_failure_is_named_and_costs_no_step(tmp_path, recipe, fault, processes, words):
-    _, run = prepare(tmp_path, recipe, fault)
+    run = prepare(tmp_path, recipe, fault)
     failed = run("--reward-timeout", 1, processes=processes, check=False)
     assert words in failed.error and "data.jsonl, record" in failed.error and "Step 1 has a checkpoint" in failed.output
     assert (tmp_path / "run/checkpoints/step-1").is_dir()
@@ -122,8 +123,8 @@ def test_a_failure_is_named_and_costs_no_step(tmp_path, recipe, fault, processes
     ],
 )
 def test_a_hang_in_validation_leaves_that_validation_to_the_next_job(tmp_path, recipe, processes, is_signalled):
-    job, run = prepare(tmp_path, recipe, "sleeps")
-    run = partial(run, "--val-path", job.data, "--eval-every", 1, processes=processes)
+    run = prepare(tmp_path, recipe, "sleeps")
+    run = partial(run, "--val-fraction", 0.4, "--eval-every", 1, processes=processes)
     if is_signalled:
         assert "Stopped after step 1 on SIGTERM" in run(meanwhile=partial(signal_the_first_rank, tmp_path)).output
     else:
@@ -135,7 +136,7 @@ def test_a_hang_in_validation_leaves_that_validation_to_the_next_job(tmp_path, r
 
 @ci
 def test_a_reward_that_a_schedulers_signal_breaks_is_a_stop_and_changes_no_number(tmp_path):
-    _, run = prepare(tmp_path, "grpo_audio", "loses_its_child")
+    run = prepare(tmp_path, "grpo_audio", "loses_its_child")
     assert "Stopped after step 1 on SIGTERM" in run().output
     (tmp_path / "fault").unlink()
     run()
@@ -146,5 +147,5 @@ def test_a_reward_that_a_schedulers_signal_breaks_is_a_stop_and_changes_no_numbe
 
 @ci
 def test_a_reward_may_set_an_alarm_and_end_its_own_processes(tmp_path):
-    _, run = prepare(tmp_path, "grpo_audio", "limits_itself")
+    run = prepare(tmp_path, "grpo_audio", "limits_itself")
     assert "The trained model is in" in run().output and (tmp_path / "begun").exists()
