@@ -153,7 +153,8 @@ def _small_pieces(die_at=None):
             sys.setprofile(None)
 
     def watch(event, arguments):
-        if event == "open" and str(arguments[0]) == str(die_at):
+        is_decoding = event == "open" and sys._getframe(1).f_code.co_name != "_digest_of_file"
+        if is_decoding and str(arguments[0]) == str(die_at):
             signal_self(signal.SIGKILL)
 
     sys.addaudithook(watch)
