@@ -23,17 +23,22 @@ def context_length(sizes: Any) -> int:
     return max(stated, int(unscaled * (rope.get("factor") or 1)))
 
 
-def fit_length_flag(cfg: Any, name: str, context: int, world: World, answer_tokens: int = 0) -> None:
-    """Lower a length's default to what the model takes, and refuse a larger value. Every rank must call this."""
+def fit_length_flag(cfg: Any, name: str, context: int, world: World, answer_tokens: int = 0, extra: int = 0) -> None:
+    """A length's default grows by `extra`, and shrinks to what the model takes. A larger value is refused.
+
+    Every rank must call this.
+    """
     length, room = getattr(cfg, name), context - answer_tokens
-    if length <= room:
+    is_default = length == flag_defaults(cfg)[name] and name not in given_flags(type(cfg), sys.argv[1:])
+    fitted = min(length + extra * is_default, room)
+    if fitted == length:
         return
     if (world.on_main(lambda: flags_at_first_start(cfg)) or {}).get(name) == length:  # a run goes on as it began
         return
-    if room < 2 or length != flag_defaults(cfg)[name] or name in given_flags(type(cfg), sys.argv[1:]):
+    if room < 2 or not is_default:
         raise too_long(f"{flag_name(name)} is", length, context, answer_tokens)
-    setattr(cfg, name, room)
-    world.print(f"{flag_name(name)} is {room:,}, since the model has {context:,} positions.")
+    setattr(cfg, name, fitted)
+    world.print(f"{flag_name(name)} is {fitted:,} for this model, which has {context:,} positions.")
 
 
 def too_long(what: str, tokens: int, context: int, answer_tokens: int = 0) -> UserError:

@@ -219,6 +219,13 @@ def test_mings_export_keeps_the_frames_that_it_trained_on(media, tmp_path):
     assert (len(clip.indices), clip.sizes[-1]) == (6, (56, 112))
 
 
+def test_qwen3s_export_keeps_a_frames_least_area(video_model, media, tmp_path):
+    one = record("Q", "A") | {"video": str(media / "wide.mp4")}
+    flags, data = ("--min-pixels", 40000, "--max-frames", 2), write_records(tmp_path / "a.jsonl", [one])
+    train(tmp_path / "run", *flags, load=video_model("qwen3_vl"), data=data)
+    assert len(encode(load(tmp_path / "run")[1], one).ids) == metrics(tmp_path / "run")[0]["tokens"]
+
+
 def test_the_run_says_how_many_clips_shrank(media, tmp_path):
     records = [record("Q", "A") | {"video": str(media / "wide.mp4")}] * 3 + [record("Q", "A")]
     output = train(tmp_path / "run", "--seq-length", 200, data=write_records(tmp_path / "a.jsonl", records)).output

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer
+from transformers import AutoProcessor
 
 from common.errors import UserError
 from recipes.shared.context_length import context_length
@@ -104,10 +105,20 @@ def test_training_keeps_within_the_models_positions(short_model, tmp_path, proce
     assert [row["targets"] < 64 for row in metrics(tmp_path / "run")] == [True, True]
 
 
+def test_the_default_length_has_room_for_internvls_largest_picture(stock_model, tmp_path):
+    def lengthen(config):
+        config["text_config"]["max_position_embeddings"] = 8192
+
+    model = edited_model(tmp_path / "model", edit_config=lengthen, source=stock_model("internvl"))
+    processor = AutoProcessor.from_pretrained(model)
+    tokens = (processor.image_processor.max_patches + 1) * processor.image_seq_length
+    assert f"--seq-length is {2048 + tokens:,} for" in train(tmp_path / "run", "--check", load=model).output
+
+
 def _without_the_check():
     import recipes.shared.vlm.starting_model
 
-    recipes.shared.vlm.starting_model.fit_length_flag = lambda *args: None
+    recipes.shared.vlm.starting_model.fit_length_flag = lambda *args, **kwargs: None
 
 
 def test_a_run_that_began_past_them_goes_on_as_it_began(short_model, tmp_path):

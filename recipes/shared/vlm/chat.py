@@ -311,7 +311,7 @@ class ChatFormat(PictureFormat, ClipFormat, SoundFormat):
             # Unlike `encode`, this does not work out each token's offsets, which takes a third of the time.
             ids += self.tokenizer.encode_batch_fast([piece], add_special_tokens=False)[0].ids
         if (highest := max(ids, default=0)) >= self.table_rows:
-            raise past_the_table(self.tokenizer.id_to_token(highest), highest, self.table_rows)
+            raise past_the_table(str(self.tokenizer.id_to_token(highest)), highest, self.table_rows)
         return ids
 
 

@@ -29,6 +29,11 @@ class PictureFormat(ABC):
     on_white = True  # whether transparency is laid on white
     pixel_bounds: tuple[int, int] | None = None  # the least and the most area after resizing
 
+    @property
+    def extra_length(self) -> int:
+        """Added to the default of --seq-length, for a family whose pictures are large and cannot shrink."""
+        return 0
+
     @abstractmethod
     def image_text(self, height: int, width: int, most_pixels: int | None = None) -> str:
         """What replaces `image_mark` for a file of this size. Raises a ValueError for a shape that it cannot take."""

@@ -98,7 +98,8 @@ class TemplateRules:
 
     @cached_property
     def structural_ids(self) -> frozenset[int]:
-        return frozenset(map(self.tokenizer.token_to_id, self.structural_tokens))
+        added, structural = self.tokenizer.get_added_tokens_decoder(), set(self.structural_tokens)
+        return frozenset(id_ for id_, token in added.items() if token.content in structural)
 
     @cached_property
     def added_ids(self) -> frozenset[int]:

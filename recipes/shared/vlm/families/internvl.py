@@ -42,6 +42,10 @@ class InternVL(StockModel):
 
 
 class InternVLChat(StockChat):
+    @property
+    def extra_length(self) -> int:
+        return (self.image_processor.max_patches + 1) * self.processor.image_seq_length
+
     def image_text(self, height: int, width: int, most_pixels: int | None = None) -> str:
         processor = self.processor
         tiles = self.image_processor.get_number_of_image_patches(height, width, {"crop_to_patches": True})

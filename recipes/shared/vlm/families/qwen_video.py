@@ -15,6 +15,7 @@ from recipes.shared.vlm.families.stock_video import StockClips
 from recipes.shared.vlm.fitting import ClipPlan
 
 EVERY_FRAME = 1000  # a rate in frames a second, for a processor that has none of its own
+OUR_MIN_PIXELS = "plainloop_min_pixels"  # Qwen3's processor has no setting for a frame's least area
 
 
 class QwenClips(StockClips):
@@ -47,7 +48,8 @@ class QwenClips(StockClips):
         if self.has_timestamps:
             if sampling.max_pixels:
                 most = min(most, self._whole_tokens(sampling.max_pixels) * self.unit**2 * frames)
-            least = min(sampling.min_pixels * frames if sampling.min_pixels else least, most)
+            of_a_frame = sampling.min_pixels or getattr(videos, OUR_MIN_PIXELS, None)
+            least = min(of_a_frame * frames if of_a_frame else least, most)
         else:
             least, most = sampling.pixel_bounds(least, most)
         # A batch of no clips has the right shape, and costs nothing to resize.
@@ -83,6 +85,8 @@ class QwenClips(StockClips):
         changed, sampling = self._frame_settings(self.sampling), self.sampling
         size = self.processor.video_processor.size
         least, most = size["shortest_edge"], size["longest_edge"]
+        if self.has_timestamps and sampling.min_pixels:
+            changed[OUR_MIN_PIXELS] = sampling.min_pixels
         if self.has_timestamps and sampling.max_pixels:
             tokens = self._whole_tokens(sampling.max_pixels)
             changed |= {"cap_pixels_per_frame": True, "max_video_tokens": tokens}
