@@ -103,7 +103,7 @@ def test_folders_that_are_not_ours_are_refused(tmp_path):
 def test_a_copied_script_runs_from_anywhere_and_is_recorded(tmp_path):
     mine = tmp_path / "mine.py"
     mine.write_text((ROOT / SCRIPT).read_text().replace("losses = -log_probs", "losses = -2 * log_probs"))
-    launch(mine, *flags(tmp_path / "run"))
+    launch(mine, *flags(tmp_path / "run", "--original-media"))
     assert metrics(tmp_path / "run")[0]["loss"] == approx(2 * 8.079074, rel=1e-5)
     assert (tmp_path / "run/source/mine.py").read_text() == mine.read_text()
 
