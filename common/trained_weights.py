@@ -13,7 +13,7 @@ from common.reporting.metrics import read_metrics
 
 
 def origin_of(record: Mapping[str, Any], step: int, scores: Mapping[str, float], run_folder: Path) -> Origin:
-    training = {}
+    training: dict[str, float] = {}
     for row in read_metrics(run_folder):
         if row["step"] == step:
             training |= {key: row[key] for key in ("loss", "reward") if row.get(key) is not None}

@@ -129,7 +129,7 @@ class StartingModel(ABC):
             world.on_main(lambda: self.write_export(weights_in(best), run))
             world.print(f"Step {best.step} had the best {run.cfg.keep_best}, and is exported.")
         else:
-            scores = next((one.state["scores"] for one in checkpoints if one.step == run.total_steps), {})
+            scores = {one.step: one.state["scores"] for one in checkpoints}.get(run.total_steps, {})
             origin = world.on_main(lambda: origin_of(run.record, run.total_steps, scores, run.folder))
             export_on_main(self.model, world, lambda trained: self.write_export(WeightsOfStep(trained, origin), run))
         world.print(f"The trained model is in {run.folder}")

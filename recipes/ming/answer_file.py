@@ -32,9 +32,7 @@ class AnswerFile:
         self.questions, self.world = questions, world
         size = max(RECORDS_PER_PIECE, FEWEST_BATCHES_PER_PIECE * batch_size)
         key = [key, questions.identity]
-        self.work = ResumableWork(
-            output, key, len(questions.records), size, world, media=questions.media
-        )
+        self.work = ResumableWork(output, key, len(questions.records), size, world, media=questions.media)
 
     def write(self, decoder: GreedyDecoder, num_workers: int) -> None:
         questions, pieces = self.questions, self.work.mine

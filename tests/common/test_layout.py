@@ -6,7 +6,7 @@ from common._moved import MOVED
 from tests.launcher import ROOT, python
 
 ORDER = [
-    *("common._moved", "common.errors", "common.files", "common.flags", "common.command_line"),
+    *("common._moved", "common.errors", "common.files", "common.backlog", "common.flags", "common.command_line"),
     "common.early_help",
     *(
         "common.distributed",
@@ -17,7 +17,7 @@ ORDER = [
         "common.checkpointing",
         "common.reporting",
     ),
-    *("common.optimizer", "common.training", "recipes.shared"),
+    *("common.optimizer", "common.trained_weights", "common.training", "recipes.shared"),
 ]
 
 

@@ -127,7 +127,8 @@ def test_a_script_declares_its_own_flags_with_the_defaults_that_released_scripts
     undeclared = [name for name in own if name not in config.__annotations__]
     assert set(undeclared) <= {"keys", "hub_files", "model_class", "template"}  # these are no flags
     released = runpy.run_path(f"{ROOT}/tests/released/d7ed3e8/{module}.py")["Config"]
-    assert dataclasses.asdict(config()).items() >= dataclasses.asdict(released()).items()
+    now, then = dataclasses.asdict(config()), dataclasses.asdict(released())
+    assert {name for name in then if now[name] != then[name]} <= config.former_defaults.keys()
 
 
 def test_documented_commands_use_real_flags(capsys):

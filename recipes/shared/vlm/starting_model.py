@@ -36,7 +36,7 @@ class StartingVLM(StartingModel):
         if isinstance(self.weights, MergedFolder) and cfg.merge_rounding == "stochastic":
             self.weights.rounds_to = compute_dtype(cfg.precision, world.device)
         self.changed_settings = apply_pixel_flags(self.chat, vars(cfg))
-        fit_length_flag(cfg, "seq_length", self.chat.context_length, world)
+        fit_length_flag(cfg, "seq_length", self.chat.context_length, world, extra=self.chat.extra_length)
         if getattr(cfg, "lora_targets", ()) and cfg.rates().keys() & set(AUDIO_PARTS):
             self.model = self.model.with_audio()  # or the targets in its tower would match nothing
         self.model.choose_what_trains(cfg.rates(), cfg)
