@@ -68,7 +68,7 @@ def scan(
     """
     tally = Tally() if tally is None else tally
     files, path = ([path], path) if isinstance(path, Path) else ([file.path for file in path.files], path.path)
-    former_rules = [getattr(cfg, name, False) for name in ("original_media", "former_token_rules")]
+    former_rules = [cfg.original_media, cfg.former_token_rules]
     folder = cache_entry(cfg.cache_dir, "scan", [key, script_fingerprint(cfg), former_rules], files)
     remove_stale(cfg.cache_dir)
     roots = digest([Path.cwd(), *files, cfg.data_dir])
@@ -118,7 +118,7 @@ def scan(
     in_order = [shares[piece % world.size][piece // world.size] for piece in pieces]
     if failure := next((piece.failure for piece in in_order if piece.failure), None):
         world.print(f"The scan of {path.name} is not cached in {folder} ({failure}). Choose another --cache-dir.")
-    whole, digests, counts = Scanned(results=[], problems={}), [], []
+    whole, digests, counts = Scanned(results=[], problems={}), list[int](), list[int]()
     tally.clear()
     for found, *_ in in_order:
         tally.update(found["tally"])

@@ -67,7 +67,7 @@ class RewardFlags(ModelChoices, CommonFlags, ReleasedRewardFlagOrder):
     template: tyro.conf.Suppress[list[str] | None] = None  # so that a checkpoint can be exported without --prompts
 
     flags_explained_in = (PROJECT / "train_video_reward.py",)
-    former_defaults: ClassVar[Mapping[str, Any]] = {**CommonFlags.former_defaults, "lenient_tables": True}
+    former_defaults: ClassVar[dict[str, Any]] = {**CommonFlags.former_defaults, "lenient_tables": True}
     flag_aliases: ClassVar[Mapping[str, str]] = {
         "model_name_or_path": "load",
         "output_dir": "save",

@@ -96,7 +96,7 @@ def test_a_released_script_checks_and_trains_from_the_start(archive, tmp_path):
     job, expected = unpack(archive, tmp_path)
     run = partial(launch, archive.parent / job.script, *expected["flags"], probe=partial(os.chdir, tmp_path))
     assert "to an epoch" in run("--check").output
-    run("--save", "again")
+    run("--save", "again", "--original-media")
     assert_the_releases_steps(tmp_path / "again", expected)
 
 

@@ -25,6 +25,7 @@ from recipes.shared.vlm import remarks
 from recipes.shared.vlm.batch import Batch, pack
 from recipes.shared.vlm.chat import ChatFormat, LoadedMedium, RewritesHistory, Sample
 from recipes.shared.vlm.conversation import Conversation
+from recipes.shared.vlm.processor_settings import apply_pixel_flags
 from recipes.shared.vlm.questions import parse_question
 
 
@@ -321,4 +322,6 @@ def show_tokens(chat: ChatFormat, ids: list[int], is_target: list[bool]) -> str:
 
 def open_data(cfg: Any, chat: ChatFormat, chat_identity: Any, world: World) -> tuple[ChatData, ChatData | None]:
     """Returns the training and the validation samples. Every rank must call this."""
+    if not hasattr(cfg, "max_frames"):  # a copy of the first release's script, which tells `chat` of no flag
+        apply_pixel_flags(chat, {name: getattr(cfg, name) for name in ("original_media", "former_token_rules")})
     return ChatData.open(cfg, chat, chat_identity, world, cfg.seq_length, cfg.last_turn_only)
