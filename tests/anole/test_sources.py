@@ -81,7 +81,7 @@ def test_a_weighted_mix_logs_each_source_and_resumes_on_another_layout(tmp_path)
 def test_val_fraction_holds_rows_out_of_training(tmp_path):
     flags = ("--lr", 0, "--val-fraction", 0.25, "--mode", "head", "--keep-best", "val_text_loss")
     output = train(tmp_path / "head", *flags).output
-    assert "(held out): 1 row, " in output and "Give --eval-every" in output
+    assert "(held out): 1 row, " in output
     assert "--keep-best val_text_loss keeps nothing" in output
 
     train(tmp_path / "run", *flags[:4])

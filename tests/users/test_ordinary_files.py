@@ -123,11 +123,12 @@ def test_mindspeeds_file_may_hold_other_keys_but_no_typo(tmp_path):
         read(video_max_pixel=5)
 
 
-def test_a_column_of_mostly_other_labels_is_not_dropped_in_silence(tmp_path, capsys):
+def test_a_column_of_mostly_other_labels_is_not_dropped_in_silence(tmp_path):
     rows = [f"a.mp4,b.mp4,A fox.,B,{label},night" for label in ("A", "tie", "tie")]
     (tmp_path / "pairs.csv").write_text("\n".join(["path_A,path_B,prompt,VQ,TA,scene", *rows]))
     assert dimensions_in(PairFile(tmp_path / "pairs.csv").table) == ["VQ"]
-    assert re.findall(r"only (\d) of the (\d) cells under (\w+)", capsys.readouterr().out) == [("1", "3", "TA")]
+    with pytest.raises(UserError, match="only 1 of the 3 cells under TA"):
+        dimensions_in(PairFile(tmp_path / "pairs.csv").table, is_strict=True)
 
 
 @pytest.mark.parametrize(
