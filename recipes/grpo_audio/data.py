@@ -5,6 +5,7 @@ counted through all of that flag's files. `mix` tells the files, folders and pat
 A `sample` is an index into the rows that are kept, of all files together.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
@@ -36,6 +37,7 @@ from recipes.grpo_audio.prompts import (
 from recipes.grpo_audio.questions import Question, parse_question
 from recipes.grpo_audio.row_files import Records, RowSources, as_row_sources
 from recipes.shared.audio import RATE, Audio, read_audio, stated_length
+from recipes.shared.stray_media import KEY_WORDS, refuse_stray_media
 
 HEADER_ERROR = RATE // 4  # a clip whose header puts it past a limit, or this near one, is decoded, to be sure
 MOST_FILES_TOLD_APART = 10  # in the notices; more are counted together
@@ -257,7 +259,12 @@ class AudioData:
         def measure(number: int) -> Measured:
             row = file.rows[number]
             question = self.question(source, row)
-            for what, count in tally_row(records.value(row), question, self.purpose).items():
+            record = records.value(row)
+            of_row = tally_row(record, question, self.purpose)
+            if not self.cfg.original_media:
+                keys = [key for key in of_row.unused_keys() if re.search(KEY_WORDS["images"], key, re.IGNORECASE)]
+                refuse_stray_media(record, keys, [], [Path()], remedy="This recipe reads no pictures")
+            for what, count in of_row.items():
                 counts[f"{records.source_of(row)} {what}"] += count
             measured = self._measure(source, row, question)
             return measured if self.purpose == "sft" else measured._replace(mislabelled=wrong_label(question))

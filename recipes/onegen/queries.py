@@ -17,6 +17,7 @@ from recipes.onegen.rows import Row, RowMaker
 from recipes.onegen.sampling import Query
 from recipes.onegen.scanning import describe, refusal, scan_conversations
 from recipes.onegen.templators import count_unused_keys, parse_conversation, role_of
+from recipes.shared.stray_media import refuse_stray_media
 
 
 def answers_of(record: dict[str, Any]) -> list[dict[str, Any]]:
@@ -34,6 +35,7 @@ class Queries:
         self.records = as_sources(path, cfg, world)
         self.mix = self.records.mix()
         self.tally = Tally()
+        self.refuses_media = not cfg.original_media
         key = ["queries", documents.records.fingerprint, vars(documents.maker.form)]
         measured, problems = scan_conversations(self.records, maker, self._measure, key, cfg, world, self.tally)
         self.own_lengths = array("i")  # of the record alone, without its documents
@@ -135,6 +137,8 @@ class Queries:
         row = self.maker.make(parse_conversation(value), with_remarks=True)
         queries = self._parse(answers_of(value), row.markers_by_answer)[: len(row.markers)]
         count_unused_keys(value, set(), {"positive", "negative"}, self.tally)
+        if self.refuses_media:
+            refuse_stray_media(value, value.keys() - {"messages"}, [], [Path()], remedy="This recipe reads only text")
         with_positive = [query for query in queries if any(query.positives)]
         eligible = [query for query in with_positive if query.negatives]
         remarks = list(row.remarks)

@@ -128,7 +128,7 @@ def test_a_script_declares_its_own_flags_with_the_defaults_that_released_scripts
     assert set(undeclared) <= {"keys", "hub_files", "model_class", "template"}  # these are no flags
     released = runpy.run_path(f"{ROOT}/tests/released/d7ed3e8/{module}.py")["Config"]
     now, then = dataclasses.asdict(config()), dataclasses.asdict(released())
-    assert {name for name in then if now[name] != then[name]} <= config.former_defaults.keys()
+    assert {name for name in then if now[name] != then[name]} <= config().former_defaults.keys()
 
 
 def test_documented_commands_use_real_flags(capsys):

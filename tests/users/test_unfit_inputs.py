@@ -33,6 +33,14 @@ def test_a_length_past_the_models_positions_is_refused(tmp_path, recipe):
     assert f"{flag} is 50,000 tokens" in error and "positions" in error
 
 
+@pytest.mark.parametrize("recipe", ["onegen", "grpo_audio"])
+def test_a_recipe_that_shows_no_pictures_refuses_one_unless_it_is_a_remark(tmp_path, recipe):
+    job = CASES[recipe](tmp_path)
+    write_records(job.data, [json.loads(line) | {"image_path": "a.png"} for line in job.data.read_text().splitlines()])
+    assert "`image_path` holds media" in job.run(tmp_path / "run", "--check", check=False).error
+    job.run(tmp_path / "run", "--check", "--columns", "meta_image_path=image_path")
+
+
 def test_anole_refuses_a_stray_picture_and_a_nan_weight(tmp_path):
     one = {"prompt": "a", "response": "b", "image_path": str(REFERENCE / "images/a.png")}
     flags = ("--data-path", write_records(tmp_path / "data.jsonl", [one]), "--output", tmp_path / "tokens.jsonl")
