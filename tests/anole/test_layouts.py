@@ -107,7 +107,7 @@ def test_a_vqgan_that_cannot_draw_is_found_before_training(tmp_path):
 
 
 def test_a_hub_model_with_only_pickled_weights_is_downloaded(tmp_path, monkeypatch):
-    def download(name, allow_patterns=None, ignore_patterns=()):
+    def download(name, revision=None, allow_patterns=None, ignore_patterns=()):
         shutil.copytree(
             tmp_path / "fork", tmp_path / "cache", ignore=shutil.ignore_patterns(*ignore_patterns), dirs_exist_ok=True
         )

@@ -7,6 +7,7 @@ from tests.ming.helpers import EVERYTHING, edited_model, record, train, weights,
 from tests.ming.test_further_families import Stock, samples_for
 
 STEPS = ("--optimizer", "muon", "--train-iters", 2, "--lr-schedule", "constant", "--global-batch-size", 5)
+STEPS += ("--original-media",)  # the tolerance below is for the reference case as it is
 
 
 def assert_same_updates(before, after, expected):
