@@ -156,9 +156,8 @@ def _print_failure(message: str) -> None:
     record_outcome("failed")
     with suppress(OSError):  # the log may be on the disk that is full
         sys.stdout.flush()
-        print(
-            "\n" * sys.stderr.isatty() + escape_controls(message), file=sys.stderr, flush=True
-        )  # a progress bar may hold the line
+        new_line = "\n" * sys.stderr.isatty()  # a progress bar may hold the line
+        print(new_line + escape_controls(message), file=sys.stderr, flush=True)
 
 
 def _watch_for_failure() -> None:

@@ -133,12 +133,13 @@ class Reference:
         """Lines that are damaged, or are about other data, are removed. Their pairs are then computed again."""
         tables, kept = {data: torch.full((len(data.lengths), 2), math.nan) for data in self.keys}, []
         for line in self._intact_lines():
-            is_kept = False
-            for data, table in tables.items():
-                if max(line["samples"]) < len(table) and line["key"] == self._line_key(data, line["samples"]):
-                    _enter(line, table)
-                    is_kept = True
-            kept += [line] * is_kept
+            samples = line["samples"]
+            large_enough = [data for data in tables if max(samples) < len(data.lengths)]
+            matching = [data for data in large_enough if line["key"] == self._line_key(data, samples)]
+            for data in matching:
+                _enter(line, tables[data])
+            if matching:
+                kept.append(line)
         write_when_possible(write_json_lines, self.path, kept)
         return list(tables.values())
 

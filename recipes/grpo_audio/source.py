@@ -1,7 +1,6 @@
 """Loading a model, sharded or whole, and writing the trained one."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -76,9 +75,8 @@ def export_audio_model(
     """Writes the source's own layout, with a record of how rows were read. `model` itself needs no weights."""
     settings = {"reward_format": reward_format} | ({"conversations": True} if conversations else {})
     source, record = model.source, ("grpo-audio", settings)
-    vocabulary = Vocabulary(source.path)
-    options: Any = {"stop_ids": [vocabulary.id_of(END_TOKEN)], "adapted_class": model.family.adapted_class}
-    write_export(model, trained, source, layout, source.path, folder, record, **options)
+    stop_ids, stock = [Vocabulary(source.path).id_of(END_TOKEN)], model.family.adapted_class
+    write_export(model, trained, source, layout, source.path, folder, record, stop_ids=stop_ids, adapted_class=stock)
 
 
 def recorded_format(folder: Path) -> str | None:

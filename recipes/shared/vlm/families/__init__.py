@@ -57,11 +57,8 @@ def build_model(source: ModelFolder, processor: Path) -> tuple[VisionLanguageMod
             from recipes.shared.vlm.families.ming_config import read_config
 
             config = read_config(source)
-            model, chat, sizes = (
-                Ming(config),
-                MingChat(processor, config),
-                SimpleNamespace(**source.config["llm_config"]),
-            )
+            model, chat = Ming(config), MingChat(processor, config)
+            sizes = SimpleNamespace(**source.config["llm_config"])
         else:
             model, chat, sizes = _build_stock_model(source, processor, model_type)
     chat.context_length, chat.table_rows = context_length(sizes), len(model.parts.head.weight)
