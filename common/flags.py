@@ -156,7 +156,7 @@ class DeviceFlags:
     float8: bool = field(default=False, kw_only=True)
     """Compute the blocks' large matrix products in Float8, with torchao. A CPU emulates them."""
     quantize_frozen: Literal["int8", "nf4"] | None = field(default=None, kw_only=True)
-    """With --lora-rank: store the adapted blocks' frozen matrices in 8 or 4 bits. The export uses the originals."""
+    """With --lora-rank: store the adapted blocks' frozen matrices in 8 or 4 bits. The export has those values."""
     collective_timeout: float = 600
     """Seconds that a device waits for its peers. Scans, downloads and saves are not held to it."""
 

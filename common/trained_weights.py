@@ -29,7 +29,7 @@ def weights_in(checkpoint: Checkpoint, model: Any = None) -> WeightsOfStep:
     return WeightsOfStep(read_weights(checkpoint), origin)
 
 
-def report_export(step: int, folder: Path) -> None:
-    print(f"The model of step {step} is in {folder}")
-    if advice := serving_advice(folder):
+def report_export(checkpoint: Checkpoint, folder: Path) -> None:
+    print(f"The model of step {checkpoint.step} is in {folder}")
+    if advice := serving_advice(folder, checkpoint.state["run"]["flags"]):
         print(advice)

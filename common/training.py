@@ -133,7 +133,7 @@ class StartingModel(ABC):
             origin = world.on_main(lambda: origin_of(run.record, run.total_steps, scores, run.folder))
             export_on_main(self.model, world, lambda trained: self.write_export(WeightsOfStep(trained, origin), run))
         world.print(f"The trained model is in {run.folder}")
-        if advice := world.on_main(lambda: serving_advice(run.folder)):
+        if advice := world.on_main(lambda: serving_advice(run.folder, vars(run.cfg))):
             world.print(advice)
 
 

@@ -15,10 +15,13 @@ FILE = "media_digests.npy"
 MOST_NAMED = 5
 
 
-def require_same_media(folder: Path, data: Any, were_unreadable: Iterable[int]) -> np.ndarray | None:
+def require_same_media(
+    folder: Path, data: Any, were_unreadable: Iterable[int], not_reached: Iterable[int] = ()
+) -> np.ndarray | None:
     """Refuses media whose content has changed since the run's last job. Returns the digests to keep.
 
     A file that could not be read then may have been repaired. One that cannot be read now is skipped as usual.
+    A user who repairs those files repairs the samples that the run has `not_reached` too, and nothing depends on them.
     """
     if (media := getattr(data, "media", None)) is None:
         return None
@@ -27,7 +30,10 @@ def require_same_media(folder: Path, data: Any, were_unreadable: Iterable[int]) 
         earlier = np.load(folder / FILE)
     if earlier is None or earlier.shape != media.digests.shape:
         return media.digests
-    is_changed = (earlier != media.digests) & ~np.isin(earlier, earlier[media.files_of(list(were_unreadable))])
+    unreadable = earlier[media.files_of(list(were_unreadable))]
+    is_changed = (earlier != media.digests) & ~np.isin(earlier, unreadable)
+    if len(unreadable):
+        is_changed[media.files_of(list(not_reached))] = False
     changed = []
     for sample in np.unique(np.searchsorted(media.starts, np.flatnonzero(is_changed), side="right") - 1).tolist():
         with suppress(MediaError):

@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from common.checkpointing.run_folder import RUN_FILES, is_run_folder
 from common.data.text_files import read_json_object
-from common.errors import list_problems
+from common.errors import UserError, list_problems
 from common.files import write_json
 from common.pretrained.model_folder import PROCESSOR_FILES, processor_files
 from common.pretrained.weight_copies import loaded_files, second_copies
@@ -40,9 +40,9 @@ def copy_companions(model: Path, weight_files: Container[Path], processor: Path,
 def list_stop_ids(staging: Path, stop_ids: Collection[int]) -> None:
     """A base model's settings know only the end of a document, so `generate` would run past the end of a turn."""
     path = staging / "generation_config.json"
-    if path.exists():
+    try:
         settings = read_json_object(path)
-    else:  # transformers would take them from the model's config
+    except UserError:  # it is absent or unreadable, and transformers would take them from the model's config
         settings = GenerationConfig.from_model_config(read_json_object(staging / "config.json")).to_diff_dict()
     listed = settings.get("eos_token_id")
     listed = [] if listed is None else listed if isinstance(listed, list) else [listed]

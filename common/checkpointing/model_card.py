@@ -4,6 +4,7 @@ import re
 import shlex
 import textwrap
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,12 +53,12 @@ def write_card(folder: Path, base: Path, origin: Origin | None) -> None:
         # A key with a slash may hold the name of a data file.
         if rows := [f"| `{key}` | {value:.4g} |" for key, value in origin.metrics.items() if "/" not in key]:
             parts.append("\n".join(["| Metric at that step | Value |", "|---|---|", *rows]))
-    if advice := serving_advice(folder):
+    if advice := serving_advice(folder, origin.record["flags"] if origin else {}):
         parts.append(advice)
     write_text(folder / "README.md", "\n\n".join(parts) + "\n")
 
 
-def serving_advice(folder: Path) -> str | None:
+def serving_advice(folder: Path, flags: Mapping[str, Any]) -> str | None:
     """After LoRA there are two models to choose from. Servers refuse some adapters, and drop parts of others unsaid."""
     if not (folder / "adapter" / ADAPTER_CONFIG).exists():
         return None
@@ -65,6 +66,8 @@ def serving_advice(folder: Path) -> str | None:
     with safe_open(folder / "adapter" / ADAPTER_WEIGHTS, "pt") as weights:
         has_only_factors = all(map(is_lora_weight, weights.keys()))
     advice = "Load or serve this folder itself, where LoRA is merged in. `adapter/` "
+    if flags.get("quantize_frozen"):
+        return advice + "was fitted to quantised weights. On the original ones it gives another model."
     if not has_only_factors:
         return advice + "is for peft alone: vLLM, SGLang and llama.cpp refuse or skip its weights that trained in full."
     if not (config.get("auto_mapping") or {}).get("base_model_class", "").endswith("ForCausalLM"):
@@ -73,21 +76,22 @@ def serving_advice(folder: Path) -> str | None:
 
 
 def _metadata_of(model: Path) -> dict[str, Any]:
-    from huggingface_hub import metadata_load
-
-    try:
-        return metadata_load(model / "README.md") or {}
-    except (OSError, ValueError, yaml.YAMLError):  # no card, or one that the hub could not read either
-        return {}
+    """One entry at a time, so that a fault elsewhere in the card does not lose its licence."""
+    card, metadata = model / "README.md", {}
+    text = card.read_text("utf-8-sig", errors="replace") if card.is_file() else ""
+    front_matter = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
+    for entry in re.split(r"\n(?=\w)", front_matter[1]) if front_matter else ():
+        with suppress(yaml.YAMLError, ValueError):
+            if isinstance(parsed := yaml.safe_load(entry), dict):
+                metadata |= parsed
+    return metadata
 
 
 def _command(origin: Origin) -> str:
     """With only the last name of each path."""
-    words = []
+    words, hub_ids = [], origin.record.get("hub_commits", {})
     for word in origin.record["command"]:
         flag, value = word.split("=", 1) if re.match(r"--[\w-]+=", word) else ("", word)
-        is_local = Path(origin.record["working_directory"], value.partition("/")[0]).exists()
-        is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", value) and not is_local
-        value = value if is_hub_id or "/" not in value else Path(value).name
+        value = value if value in hub_ids or "/" not in value else Path(value).name
         words.append(f"{flag}={value}" if flag else value)
     return shlex.join(words)

@@ -236,7 +236,8 @@ def open_run(cfg: CommonFlags, world: World, data: Samples, fingerprints: Mappin
     record["model_files"] = guard_opened_files(earlier_files, cfg.save, world)
     digests = getattr(getattr(data, "media", None), "digests", None)
     if start and start.path.parent == cfg.save / "checkpoints":
-        digests = world.on_main(lambda: require_same_media(cfg.save, data, map(int, start.state["bad_samples"])))
+        unreadable, not_reached = map(int, start.state["bad_samples"]), _not_reached(data, cfg, start)
+        digests = world.on_main(lambda: require_same_media(cfg.save, data, unreadable, not_reached))
     position = (0, 0)
     if start is not None:
         earlier = start.state["run"]["fingerprints"]
@@ -275,6 +276,16 @@ def open_run(cfg: CommonFlags, world: World, data: Samples, fingerprints: Mappin
     if start and start.why_unsound and not run.steps:
         run.fail_as_diverged(start.why_unsound)
     return run
+
+
+def _not_reached(data: Samples, cfg: CommonFlags, start: Checkpoint) -> Iterator[int]:
+    """The samples that no step up to the checkpoint has taken."""
+    order = SampleOrder(len(data.lengths), 2**62, cfg.seed, not cfg.no_shuffle, mix=mix_of(data))  # an epoch a step
+    epochs, rest = divmod(start.state["samples_taken"], order.samples)
+    untaken = set(range(len(data.lengths))) - set(order.of_step(epochs + 1)[:rest])
+    for epoch in range(1, epochs + 1):
+        untaken -= set(order.of_step(epoch))
+    yield from untaken
 
 
 def _began_before_corrections(run_record: Mapping[str, Any]) -> bool:

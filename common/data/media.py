@@ -26,7 +26,7 @@ def media_stamp(path: Path | str) -> tuple[Any, ...]:
 
 
 def content_digest(medium: Path | str | bytes) -> int:
-    """64 bits. A file that cannot be read is known by its path."""
+    """64 bits. A file that cannot be read is known by its name, wherever its folder lies."""
     return _digest_of(io.BytesIO(medium)) if isinstance(medium, bytes) else _digest_of_file(media_stamp(medium))
 
 
@@ -38,7 +38,7 @@ def _digest_of_file(stamp: tuple[Any, ...]) -> int:
                 return _digest_of(file)
     except OSError:
         pass
-    return content_digest(os.fsencode(os.path.abspath(stamp[0])))  # noqa: PTH100
+    return content_digest(os.fsencode(Path(stamp[0]).name))
 
 
 def _digest_of(file: BinaryIO) -> int:

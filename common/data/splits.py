@@ -1,6 +1,5 @@
 """Keeping validation apart from training: the same question with the same media is never on both sides."""
 
-import math
 from collections.abc import Callable, Sequence, Sized
 from functools import lru_cache
 from pathlib import Path
@@ -16,6 +15,7 @@ from common.files import digest
 from common.flags import CommonFlags, notify
 
 MOST_WITH_ONE_QUESTION = 50
+SMALL_GROUP = 10  # so many records may be held out together, however small the share
 
 
 class Asked(NamedTuple):
@@ -47,9 +47,13 @@ def find_groups(
     # A bad record stands alone. The recipe's own scan then says what is wrong with it.
     openings, wholes = np.array([pair or [-1 - record] * 2 for record, pair in enumerate(found)], np.int64).T
     _, inverse, sizes = np.unique(openings, return_inverse=True, return_counts=True)
-    is_common = sizes[inverse] > min(MOST_WITH_ONE_QUESTION, count / 2)
+    is_common = sizes[inverse] > min(MOST_WITH_ONE_QUESTION, count / 2, _most_held_out(cfg.val_fraction, count))
     _, firsts, inverse = np.unique(np.where(is_common, wholes, openings), return_index=True, return_inverse=True)
     return firsts[inverse]
+
+
+def _most_held_out(fraction: float, records: int) -> int:
+    return max(2 * round(fraction * records), SMALL_GROUP)
 
 
 def _plain(value: Any, files: list[Path]) -> Any:
@@ -73,11 +77,11 @@ def choose_held_out(groups: np.ndarray, fraction: float, seed: int, path: Path) 
         raise BadData(f"{path} has {records}, so --val-fraction {fraction:g} leaves none to train on.")
     shuffled = np.random.RandomState([seed % 2**32, seed >> 32, 0, 0, 2]).permutation(len(groups))
     firsts = shuffled[sizes[shuffled] > 0]
-    if len(firsts) == 1:
-        remedy = "Give --val-path, or --val-split record to hold out single records."
-        raise BadData(f"all records of {path} ask the same question, so --val-fraction can hold none out. {remedy}")
     # A group far larger than the share stays in training, and so does at least one group.
-    firsts = firsts[sizes[firsts] <= max(2 * wanted, math.ceil(np.median(sizes[firsts])))][: len(firsts) - 1]
+    firsts = firsts[sizes[firsts] <= _most_held_out(fraction, len(groups))][: len(firsts) - 1]
+    if not len(firsts):
+        cause = f"too many records of {path} ask the same question for --val-fraction {fraction:g} to hold one out."
+        raise BadData(f"{cause} Give a larger share, --val-path, or --val-split record to hold out single records.")
     return np.isin(groups, firsts[: np.searchsorted(np.cumsum(sizes[firsts]), wanted) + 1])
 
 

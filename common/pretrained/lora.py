@@ -128,12 +128,15 @@ def finish_adapter(folder: Path, base: Path, adapted_class: str | None = None) -
     `adapted_class` is the class of transformers that it fits, if not the one that the export's config.json names.
     """
     export, config = folder.parent, read_json_object(folder / ADAPTER_CONFIG)
+    export_config = read_json_object(export / "config.json")
     config["base_model_name_or_path"], config["revision"] = hub_origin(base) or (str(base.resolve()), None)
     # With a class and no `task_type`, both AutoPeftModel and AutoPeftModelForCausalLM load it.
-    name = adapted_class or (read_json_object(export / "config.json").get("architectures") or [""])[0]
+    name = adapted_class or (export_config.get("architectures") or [""])[0]
     if hasattr(transformers, name):
         config["auto_mapping"] = {"base_model_class": name, "parent_library": "transformers"}
     write_json(folder / ADAPTER_CONFIG, config)
+    if "thinker_config" in export_config and not adapted_class:
+        return  # beside a tokenizer, AutoPeftModel asks for the embeddings, which a whole omni model cannot give
     for pattern in (*PROCESSOR_FILES, "generation_config.json"):
         for path in export.glob(pattern):
             shutil.copyfile(path, folder / path.name)

@@ -43,7 +43,7 @@ def main(cfg: Config) -> None:
     layout = match_layout(model, source, model.stored_as)
     row_format = model.row_format_after(flags["row_format"])
     export_anole(model, weights_in(checkpoint, model), source, layout, row_format, cfg.save)
-    report_export(checkpoint.step, cfg.save)
+    report_export(checkpoint, cfg.save)
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ class PromptData(ChatData):
     """A prompt is encoded with a blank answer, so that nothing in it gives away the length of its solution."""
 
     reader_file = __file__
+    has_keys_for_rewards = True
 
     @property
     def rows(self) -> list[tuple[str, int]]:

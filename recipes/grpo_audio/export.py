@@ -43,7 +43,7 @@ def main(cfg: Config) -> None:
     layout = match_layout(model, source, model.stored_as)
     trained, conversations = weights_in(checkpoint, model), flags.get("conversations", False)
     export_audio_model(model, trained, layout, flags["reward_format"], cfg.save, conversations=conversations)
-    report_export(checkpoint.step, cfg.save)
+    report_export(checkpoint, cfg.save)
 
 
 if __name__ == "__main__":

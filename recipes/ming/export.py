@@ -57,7 +57,7 @@ def main(cfg: Config) -> None:
         source.rounds_to = trained.origin.compute_dtype
     with with_settings(processor_folder, apply_pixel_flags(chat, flags)) as processor_folder:
         write_export(model, trained, source, layout, processor_folder, cfg.save, stop_ids=stop_ids)
-    report_export(checkpoint.step, cfg.save)
+    report_export(checkpoint, cfg.save)
 
 
 if __name__ == "__main__":

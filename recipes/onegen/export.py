@@ -45,7 +45,7 @@ def main(cfg: Config) -> None:
     model = OneGen(source.sizes, source.special_ids, lora_flags(flags))
     layout = match_layout(model, source.weights, model.stored_as)
     export_onegen(model, weights_in(checkpoint, model), source, layout, flags, cfg.save)
-    report_export(checkpoint.step, cfg.save)
+    report_export(checkpoint, cfg.save)
 
 
 if __name__ == "__main__":

@@ -138,7 +138,8 @@ class Queries:
         queries = self._parse(answers_of(value), row.markers_by_answer)[: len(row.markers)]
         count_unused_keys(value, set(), {"positive", "negative"}, self.tally)
         if self.refuses_media:
-            refuse_stray_media(value, value.keys() - {"messages"}, [], [Path()], remedy="This recipe reads only text")
+            keys = value.keys() - {"messages"}
+            refuse_stray_media(value, keys, [], [Path()], remedy="This recipe reads only text", expects_media=False)
         with_positive = [query for query in queries if any(query.positives)]
         eligible = [query for query in with_positive if query.negatives]
         remarks = list(row.remarks)

@@ -17,6 +17,7 @@ LOOKS = {
 }
 # For bytes, and for a file whose name has no ending, only the key tells.
 KEY_WORDS = {"images": "image|img|pic|photo|jpe?g|png", "videos": "video|clip|mp4", "audios": "audio|sound|speech|wav"}
+PLACE_KEY = re.compile(rf"(path|url|uri|file|^({'|'.join(KEY_WORDS.values())}))s?$", re.IGNORECASE)
 NOT_FOR_THE_MODEL = ("id", "solution", "meta")  # and every key that begins with the last
 
 
@@ -26,13 +27,18 @@ def refuse_stray_media(
     shown: Sequence[MediaFile],
     folders: list[Path],
     remedy: str = "",
+    expects_media: bool = True,
 ) -> None:
-    """`shown` are the media that the model gets. Beside those, a file's name may be a remark on where they are from."""
+    """`shown` are the media that the model gets. Beside those, a file's name may be a remark on where they are from.
+
+    Unless a reader `expects_media`, a mere name such as plot.png is text, if its key does not speak of media either.
+    """
     for key in sorted(unused_keys):
         if key in NOT_FOR_THE_MODEL or key.startswith(NOT_FOR_THE_MODEL[-1]) or ", replaced by " in key:
             continue
         for entry in _leaves(record.get(key, _in_turns(record, key))):
-            if not (ours := _kind_of(entry, key, folders)) or (shown and not _is_another(entry, shown, folders)):
+            ours = _kind_of(entry, key, folders, expects_media)
+            if not ours or (shown and not _is_another(entry, shown, folders)):
                 continue
             if key not in record:
                 raise UserError(f"`{key}` holds media, which are not read there. List them in the record's `{ours}`.")
@@ -59,7 +65,7 @@ def _leaves(value: Any) -> Iterator[str | bytes]:
             yield from _leaves(inner)
 
 
-def _kind_of(entry: str | bytes, key: str, folders: list[Path]) -> str | None:
+def _kind_of(entry: str | bytes, key: str, folders: list[Path], expects_media: bool) -> str | None:
     by_key = next((ours for ours, words in KEY_WORDS.items() if re.search(words, key, re.IGNORECASE)), None)
     if isinstance(entry, bytes):
         return by_key or ("images" if entry.startswith((b"\x89PNG", b"\xff\xd8\xff", b"GIF8")) else None)
@@ -67,8 +73,11 @@ def _kind_of(entry: str | bytes, key: str, folders: list[Path]) -> str | None:
     if "://" in name:
         name = name.partition("?")[0]
     by_looks = next((ours for ours, looks in LOOKS.items() if re.search(looks, name, re.IGNORECASE)), None)
-    if by_looks and (by_key or len(name.split()) == 1):  # or it may be a sentence that ends with a file's name
+    is_one_word = len(name.split()) == 1  # or it may be a sentence that ends with a file's name
+    if by_looks and (by_key or (is_one_word and expects_media)):
         return by_looks
+    if by_key and is_one_word and "/" in name and PLACE_KEY.search(key):  # a URL or a path, without an ending
+        return by_key
     return by_looks or by_key if (by_looks or by_key) and _existing(entry, folders) else None
 
 

@@ -49,7 +49,7 @@ def main(cfg: Config) -> None:
     layout = match_layout(model, source.weights, source.stored_as)
     calibration = calibration_of(checkpoint.state["scores"], source.settings.eval_dim)
     export_reward_model(model, weights_in(checkpoint, model), source, layout, flags, calibration, cfg.save)
-    report_export(checkpoint.step, cfg.save)
+    report_export(checkpoint, cfg.save)
     if not calibration:
         print("That step had no validation, so the model's scores are raw.")
 

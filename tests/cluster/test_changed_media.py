@@ -70,6 +70,26 @@ def test_a_repaired_or_lost_file_resumes_but_a_finished_run_is_not_one_with_it(t
     assert "other media" in job.run(run, *flags, check=False).error
 
 
+def test_repairing_every_file_resumes_although_the_run_had_met_only_some(tmp_path):
+    job, run, flags = CASES["ming"](tmp_path), tmp_path / "run", ("--no-shuffle", "--max-bad-samples", 3)
+    contents = {number: job.media[number].read_bytes() for number in (1, 8)}
+    for number in contents:
+        cut_in_half(job.media[number])
+    job.run(run, *flags, "--stop-after", 1)
+    for number, content in contents.items():
+        job.media[number].write_bytes(content)
+    reached = job.media[2].read_bytes()
+    job.media[2].write_bytes(contents[1])
+    assert "other media" in job.run(run, *flags, check=False).error
+    job.media[2].write_bytes(reached)
+    assert "Resuming after step 1" in job.run(run, *flags, "--stop-after", 2).output
+
+
+def test_a_missing_file_is_the_same_one_after_its_folder_has_moved(tmp_path):
+    first, moved, other = (content_digest(tmp_path / name) for name in ("a/x.png", "b/x.png", "a/y.png"))
+    assert first == moved != other
+
+
 def test_one_changed_sample_of_a_long_wav_is_noticed(tmp_path):
     path, content = tmp_path / "long.wav", bytearray(b"RIFF" + np.random.RandomState(0).bytes(5 * 2**20))
     path.write_bytes(content)

@@ -102,3 +102,5 @@ def test_whole_groups_make_up_the_share():
     assert all(choose_held_out(groups, 0.02, seed, Path("d")).sum() == 20 for seed in range(30))
     with pytest.raises(UserError, match="ask the same question"):
         choose_held_out(groups * 0, 0.02, 0, Path("d"))
+    with pytest.raises(UserError, match="ask the same question"):  # holding one of two out would take half the data
+        choose_held_out(np.arange(200) // 100 * 100, 0.1, 0, Path("d"))

@@ -18,7 +18,8 @@ from recipes.video_reward.scorer import Scorer
 from tests.exports import outside
 from tests.exports.outside import END_OF_TURN, QUESTION, chat_loss
 from tests.launcher import ROOT, launch, metrics
-from tests.ming.helpers import edited_model, weights
+from tests.ming.helpers import edited_model, weights, write_records
+from tests.ming.helpers import train as ming_train
 from tests.onegen import helpers as onegen
 from tests.video_reward import helpers as video
 from tests.video_reward.test_against_transformers import CLIPS, PROMPTS, rao_kupper_loss
@@ -164,12 +165,21 @@ def test_a_weight_that_a_script_unfreezes_beside_lora_is_in_both_exports(sft, tm
             assert sft.loss(model, run).item() == approx(val_losses(run)[-1], rel=1e-4)
 
 
+@pytest.mark.ci
+def test_a_whole_omni_models_adapter_loads_by_its_folder(stock_model, tmp_path):
+    data, run = write_records(tmp_path / "chats.jsonl", outside.CHATS), tmp_path / "run"
+    output = ming_train(run, "--lora-rank", 2, load=stock_model("qwen2_5_omni"), data=data).output
+    assert "`adapter/` is for peft alone" in output
+    merged = AutoPeftModel.from_pretrained(str(run / "adapter")).merge_and_unload()
+    torch.testing.assert_close(merged.thinker.state_dict(), type(merged).from_pretrained(run).thinker.state_dict())
+
+
 def test_the_card_is_the_runs_own_and_names_no_folder(sft, tmp_path):
     cached = tmp_path / "hub/models--makers--base/snapshots" / ("a" * 40)
     sft.base, first, second = shutil.copytree(sft.base, cached), tmp_path / "first", tmp_path / "second"
-    (cached / "README.md").write_text("---\nlicense: mit\nmodel-index: [{name: base}]\n---\nIt scores 99.9.")
+    (cached / "README.md").write_bytes(b"---\nlicense: mit\nmodel-index: [{name: base}]\nbad: [\n---\nCaf\xe9: 99.9.")
     (cached / "eval_results.json").write_text("{}")
-    train(sft, first, "--train-iters", 1, f"--cache-dir={tmp_path}/cache")
+    train(sft, first, "--train-iters", 1, f"--cache-dir={tmp_path}/cache", "--columns", f"{'a' * 300}=b")
     train(sft, second, "--train-iters", 2, "--load", first)
     for run, start in ((first, "`makers/base` (commit aaaaaaa)"), (second, "`first`")):
         _, metadata, text = (run / "README.md").read_text().split("---\n", 2)
@@ -179,9 +189,12 @@ def test_the_card_is_the_runs_own_and_names_no_folder(sft, tmp_path):
         assert "99.9" not in text and tmp_path.name not in text and not (run / "eval_results.json").exists()
 
 
-def test_stop_tokens_in_the_models_config_are_kept(sft, tmp_path):
+@pytest.mark.parametrize("settings", [None, '{"eos_token_id": 5,}'], ids=["absent", "unreadable"])
+def test_stop_tokens_in_the_models_config_are_kept(sft, tmp_path, settings):
     sft.base = edited_model(tmp_path / "model", None, lambda config: config.update(eos_token_id=7), sft.base)
     (sft.base / "generation_config.json").unlink()
+    if settings:
+        (sft.base / "generation_config.json").write_text(settings)
     train(sft, tmp_path / "run", "--train-iters", 1)
     end_of_turn = hf.AutoTokenizer.from_pretrained(sft.base).convert_tokens_to_ids(END_OF_TURN)
     assert load(sft, tmp_path / "run").generation_config.eos_token_id == [7, end_of_turn]

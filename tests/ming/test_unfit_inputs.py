@@ -36,6 +36,13 @@ def test_a_picture_under_an_unknown_key_is_refused_with_its_remedies(tmp_path, s
         assert "0 images" in check("--original-media").output
 
 
+def test_a_files_name_is_text_to_a_text_model_and_to_a_reward(stock_model, tmp_path):
+    data = write_records(tmp_path / "data.jsonl", [{"query": "Plot it.", "response": "Done.", "output_file": "a.png"}])
+    train(tmp_path / "run", "--check", load=stock_model("llama"), data=data)
+    grpo.train(tmp_path / "run", "--check", load=MODEL, data=data)
+    assert "`output_file` holds media" in train(tmp_path / "run", "--check", data=data, check=False).error
+
+
 def test_ask_refuses_it_too(tmp_path):
     data = write_records(tmp_path / "data.jsonl", [STRAY])
     assert "--columns images=image_path" in ask(tmp_path / "answers.jsonl", [data], check=False).error
@@ -50,6 +57,9 @@ def test_ask_refuses_it_too(tmp_path):
         ("img", {"bytes": b"abc", "path": None}, [], "images=img"),
         ("url", "https://example.org/a.png?size=2", [], "images=url"),
         ("data", "iVBORw0KGgoAAAANSUhEUg", [], "images=data"),
+        ("image_url", "https://example.org/photo-15148?w=500", [], "images=image_url"),
+        ("image_path", "coco/000000391895", [], "images=image_path"),
+        ("image_ratio", "4/3", [], None),
         ("clip_path", "a.mp4", [], "videos=clip_path"),
         ("wav", "a.flac", [], "audios=wav"),
         ("image_2", B, [A], "Add them to `images`"),

@@ -82,6 +82,7 @@ def test_it_trains_on_the_rounded_weights_and_exports_the_model_that_it_validate
     stock.model = PeftModel.from_pretrained(stock.model, tmp_path / "run/adapter")
     assert metrics(tmp_path / "run", "val_loss")[0]["val_loss"] == approx(stock.losses().mean().item(), rel=1e-5)
 
+    assert "was fitted to quantised weights" in (tmp_path / "run/README.md").read_text()
     assert Stock(tmp_path / "run").losses().mean().item() == approx(stock.losses().mean().item(), rel=1e-5)
 
 

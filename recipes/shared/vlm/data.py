@@ -52,6 +52,7 @@ class ChatData:
     """
 
     reader_file = __file__  # an edit of a file beside this one makes the cached scan void
+    has_keys_for_rewards = False
 
     def __init__(
         self,
@@ -268,7 +269,8 @@ class ChatData:
         if parsed.unused_keys and not self.chat.original_media:
             shown = [medium.path for medium in media_in(parsed.messages)]
             folders = media_folders(self.records.file_of(record), self.data_dir)
-            refuse_stray_media(self.records.value(record), parsed.unused_keys, shown, folders)
+            expects = self.chat.can_see and not self.has_keys_for_rewards
+            refuse_stray_media(self.records.value(record), parsed.unused_keys, shown, folders, expects_media=expects)
 
     def _describe_media(self) -> str:
         media = [counted(sum(sample.images for sample in self.samples), "image")]

@@ -25,6 +25,7 @@ class PictureFormat(ABC):
 
     image_mark: str  # what the chat template writes for a picture
     image_token_id: int  # the token whose embedding a picture's vectors replace
+    can_see = True
     upright = True  # whether a camera's recorded rotation is applied
     on_white = True  # whether transparency is laid on white
     pixel_bounds: tuple[int, int] | None = None  # the least and the most area after resizing

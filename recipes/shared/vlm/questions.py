@@ -103,7 +103,8 @@ class Questions:
         if question.unused_keys and not self.chat.original_media:
             shown = [medium.path for medium in media_in(question.conversation.messages)]
             folders = media_folders(self.records.file_of(record), self.data_dir)
-            refuse_stray_media(self.records.value(record), question.unused_keys, shown, folders)
+            value = self.records.value(record)
+            refuse_stray_media(value, question.unused_keys, shown, folders, expects_media=self.chat.can_see)
         self.tally.add_unused_keys(dict.fromkeys(question.unused_keys, True), used=())
         try:
             self.chat.encode_prompt(question.conversation, self.max_length)

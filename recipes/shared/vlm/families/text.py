@@ -54,6 +54,7 @@ class TextChat(ChatFormat):
     """The model's own tokenizer and chat template."""
 
     image_mark, image_token_id = f"{CUT}image{CUT}", -1  # no text holds the one, and no token is the other
+    can_see = False
 
     def __init__(self, folder: Path, config: Any) -> None:
         try:
