@@ -60,7 +60,7 @@ def test_last_turn_only(tmp_path, processes, more):
 @pytest.mark.ci
 def test_under_torchrun_with_workers_and_the_originals_flags(tmp_path):
     original = ("--processor_path", REFERENCE / "model", "--seq_length", 2048, "--no-shuffle", "--trust-remote-code")
-    arguments = flags(tmp_path, *THREE_STEPS, *original, "--num-workers", 2, "--deterministic")
+    arguments = flags(tmp_path, *THREE_STEPS, *original, "--num-workers", 2, "--deterministic", "--val-split", "record")
     python("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, SCRIPT, *arguments)
     assert_three_steps(tmp_path)
 
