@@ -18,6 +18,7 @@ from pytest import approx
 from common.distributed import fallbacks
 from common.distributed.attention import SharedKeys, packed_attention, sample_boundaries
 from common.distributed.attention_kernels import choose_attention_kernels
+from common.pretrained.rounding import round_stochastically
 from recipes.anole.generate import load_model
 from recipes.anole.generation import Generator, Sampling
 from recipes.anole.layouts import open_source
@@ -89,6 +90,15 @@ def test_no_sample_sees_another(device, is_causal):
     changed[..., 130:207, :] *= -3
     differs = packed_attention(None, *inputs, **packing)[0] != packed_attention(None, *changed, **packing)[0]
     assert differs[0].flatten(1).any(1).nonzero().flatten().tolist() == list(range(130, 207))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_export_rounds_on_the_device_as_on_the_cpu(device, dtype):
+    weights = 0.02 * torch.randn(300, 1000)
+    weights[0] = 0
+    rounded = round_stochastically(weights.to(device), dtype, "key")
+    assert rounded.device.type == device.type and not torch.equal(rounded.cpu(), weights.to(dtype))
+    assert torch.equal(rounded.cpu(), round_stochastically(weights, dtype, "key"))
 
 
 def test_attention_over_a_shared_prefix(device):

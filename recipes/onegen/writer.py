@@ -54,7 +54,7 @@ def write(
     sampling: Sampling = GREEDY,
 ) -> None:
     """Continue the drafts side by side. No token is computed twice, and no draft's text depends on another's."""
-    context = context_length(model.sizes)
+    context = context_length(trained.model.sizes)
     for draft in drafts:
         if len(draft.prompt) >= context:
             raise too_long("a prompt takes", len(draft.prompt), context)
