@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoProcessor
 
+from common.errors import escape_controls
 from recipes.ming.answering import answer_pieces
 from recipes.ming.ask import Answerer
 from recipes.shared.vlm.batch import pack
@@ -41,7 +42,7 @@ def recomputed_answer(model, chat, record, tokens):
         logits = model.logits(pack([sample], chat, False, loaded))[-1]
         sample.ids.append(int(logits.index_fill(0, torch.tensor(list(chat.placeholder_ids)), -torch.inf).argmax()))
         sample.is_target.append(False)
-    return chat.tokenizer.decode(sample.ids[start:]).strip()
+    return chat.answer_text(sample.ids[start:]).strip()
 
 
 @pytest.mark.long
@@ -66,4 +67,4 @@ def test_a_model_with_adapted_ears_answers_alike_in_training_and_in_ask(tmp_path
     both = {"query": "<audio> or <video>?", "response": "", "audio": "a.wav", "video": "clip.mp4"}
     files = ("--audio", hearing.REFERENCE / "a.wav", "--video", hearing.REFERENCE / "clip.mp4")
     asked = launch(*ask, "--question", both["query"], *files).output
-    assert asked.endswith(f"\n{recomputed_answer(model, chat, both, 4)}\n")
+    assert asked.endswith(f"\n{escape_controls(recomputed_answer(model, chat, both, 4))}\n")
