@@ -77,7 +77,8 @@ def serving_advice(folder: Path, flags: Mapping[str, Any]) -> str | None:
 
 def _metadata_of(model: Path) -> dict[str, Any]:
     """One entry at a time, so that a fault elsewhere in the card does not lose its licence."""
-    card, metadata = model / "README.md", {}
+    metadata: dict[str, Any] = {}
+    card = model / "README.md"
     text = card.read_text("utf-8-sig", errors="replace") if card.is_file() else ""
     front_matter = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
     for entry in re.split(r"\n(?=\w)", front_matter[1]) if front_matter else ():
