@@ -14,6 +14,7 @@ from safetensors import safe_open
 
 from common.data.text_files import read_json_object
 from common.files import write_text
+from common.flags import compute_dtype
 from common.pretrained.hub import hub_origin
 from common.pretrained.lora import is_lora_weight
 from common.pretrained.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -33,7 +34,7 @@ class Origin(NamedTuple):
     def compute_dtype(self) -> torch.dtype:
         """Before version 3, a record has only --precision, which may be `auto`."""
         precision = self.record.get("precision", self.record["flags"]["precision"])
-        return torch.bfloat16 if precision == "bf16" else torch.float32
+        return compute_dtype(precision, torch.device("cpu"))
 
 
 def write_card(folder: Path, base: Path, origin: Origin | None) -> None:

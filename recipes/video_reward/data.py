@@ -195,10 +195,8 @@ def _choose_pairs(
 
     def pairs_of(open_file: Callable[[], PairFile]) -> list[Pair]:
         uses_opinions = cfg.loss_type in LOSSES_WITH_OPINIONS
-        pairs, description = attempt(lambda: open_file().pairs(dimensions, uses_opinions, not cfg.lenient_tables)) or (
-            [],
-            "",
-        )
+        is_strict = not cfg.lenient_tables
+        pairs, description = attempt(lambda: open_file().pairs(dimensions, uses_opinions, is_strict)) or ([], "")
         if description:
             notify(description)
         return pairs

@@ -47,5 +47,6 @@ class StartingRewardModel(StartingModel):
 
     def write_export(self, trained: TrainedWeights, run: Run) -> None:
         origin = origin_of_weights(trained)
-        calibration = calibration_of(origin.metrics if origin else {}, self.source.settings.eval_dim)
+        scores = origin.metrics if origin else run.last_checkpoint().state["scores"]
+        calibration = calibration_of(scores, self.source.settings.eval_dim)
         export_reward_model(self.model, trained, self.source, self.layout, vars(self.cfg), calibration, run.folder)
